@@ -18,6 +18,7 @@ demo: $(VENV)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 test-quick: $(VENV)/installed
@@ -26,8 +27,16 @@ test-quick: $(VENV)/installed
 test: lint
 	$(PYTEST) -n 2 -m "not full"
 
-test-full: test
-	$(PYTEST) -n 2 -m full
+# A shard runs the tests that are marked full(shard="NAME"). A file in shards/ adds one that needs a setup of its own.
+SHARDS := architectures files llm nightly opinfo zoo
+-include shards/*.mk
+
+test-full: test $(SHARDS:%=shard-%)
+
+shard-%: $(VENV)/installed
+	$(PYTEST) -n 2 -m "full(shard='$*')"
+
+shard-nightly: $(VENV)/installed
 	$(BIN)/python scripts/check_versions.py tf-nightly --tests tests/test_smoke.py
 
 test-versions: $(VENV)/installed

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from penlight.quiet import captured_native_stderr
+from penlight.support.quiet import captured_native_stderr
 
 
 def prepared(path: Path, inputs: Sequence[np.ndarray], threads: int) -> Interpreter:

@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.convert_once import resident_bytes
 from penlight import llm
-from penlight.quiet import captured_native_stderr
+from penlight.support.quiet import captured_native_stderr
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMES = ("dynamic_int8", "int4", "float")

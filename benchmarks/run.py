@@ -18,7 +18,7 @@ from benchmarks import zoo
 from benchmarks.chart import draw
 from benchmarks.latency import latencies, prepared, xnnpack_partitions
 from penlight.flatbuffer.reader import count_operators
-from tests.gpu import driver_environment, try_on_gpu
+from tests.targets.gpu import driver_environment, try_on_gpu
 
 ROOT = Path(__file__).parent.parent
 BASELINE = ["litert-torch==0.10.*", "torch==2.13.0", "transformers==5.27.1"]

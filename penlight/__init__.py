@@ -18,29 +18,28 @@ from penlight.errors import (
     UnsupportedOpsError,
     UsageError,
 )
+from penlight.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from penlight.api import Converter, compare, convert, exported_program_to_mlir, lower, signature
-    from penlight.channel_last import to_channel_last_io
-    from penlight.converter.composites import mark_composite
-    from penlight.converter.lowered import InputSpec, MlirLowered, VariableSignature
+    from penlight.conversion.channel_last import to_channel_last_io
+    from penlight.conversion.lowered import InputSpec, MlirLowered, VariableSignature
+    from penlight.converter.translation.composites import mark_composite
     from penlight.extension import lowers
-    from penlight.micro.c_source import export_c
     from penlight.quantize import Recipe, quantize_file
     from penlight.runtime.edge_model import EdgeModel, load
-
-__version__ = "0.1.0"
+    from penlight.targets.micro.c_source import export_c
 
 # Loaded on first use, so that running a file needs neither torch nor the converter.
 _HOMES = {
     **dict.fromkeys(("Converter", "compare", "convert", "exported_program_to_mlir", "lower", "signature"), "api"),
-    **dict.fromkeys(("InputSpec", "MlirLowered", "VariableSignature"), "converter.lowered"),
+    **dict.fromkeys(("InputSpec", "MlirLowered", "VariableSignature"), "conversion.lowered"),
     **dict.fromkeys(("EdgeModel", "load"), "runtime.edge_model"),
     **dict.fromkeys(("Recipe", "quantize_file"), "quantize"),
-    "export_c": "micro.c_source",
-    "mark_composite": "converter.composites",
+    "export_c": "targets.micro.c_source",
+    "mark_composite": "converter.translation.composites",
     "lowers": "extension",
-    "to_channel_last_io": "channel_last",
+    "to_channel_last_io": "conversion.channel_last",
 }
 
 __all__ = [

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from penlight import conversion
-from penlight.conversion import Request
-from penlight.converter.lowered import MlirLowered
+from penlight.conversion import route
+from penlight.conversion.lowered import MlirLowered
+from penlight.conversion.route import Request
 from penlight.converter.options import Options
 from penlight.errors import UsageError
-from penlight.quantize.recipe import Recipe, as_recipe
+from penlight.recipe import Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import DEFAULT_SIGNATURE
 from penlight.runtime.report import Parity
@@ -86,8 +86,8 @@ class Converter:
             raise UsageError('calibration and integer_only go with a scheme. Add quantize="int8".')
         recipe = None if quantize is None else as_recipe(quantize, calibration, integer_only)
         if recipe is None:
-            return conversion.convert(whole._requests, Options.of(options), verify, rtol, atol)
-        from penlight.quantize.from_torch import convert_quantized
+            return route.convert(whole._requests, Options.of(options), verify, rtol, atol)
+        from penlight.conversion.quantizing import convert_quantized
 
         return convert_quantized(whole._requests, Options.of(options), recipe, calibration, verify, rtol, atol)
 
@@ -133,7 +133,7 @@ def lower(
 ) -> MlirLowered:
     """The first half of `convert`, with the same options but for those of verification."""
     request, settings = _single(module, sample_args, sample_kwargs, options)
-    (lowered,) = conversion.Conversion([request], settings).lowered
+    (lowered,) = route.Conversion([request], settings).lowered
     lowered._detach()
     return lowered
 
@@ -160,4 +160,4 @@ def compare(
 
     Where TensorFlow differs from PyTorch a lowering is at fault. Where only LiteRT does, the converter or runtime is.
     """
-    return conversion.compare(*_single(module, sample_args, sample_kwargs, options), rtol, atol)
+    return route.compare(*_single(module, sample_args, sample_kwargs, options), rtol, atol)

@@ -3,7 +3,7 @@
 They follow NumPy: operands broadcast, Python numbers are accepted, and axes may be negative.
 """
 
-from penlight.converter.graph import Value
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import (
     arange,
     broadcast_to,

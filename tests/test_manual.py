@@ -49,7 +49,7 @@ def test_the_demo_sees_a_cat_and_its_file_runs_with_litert_alone(tmp_path):
     assert "output logits float32 (1, 1000)" in run_sample("run_with_litert.py", tmp_path)
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="files")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

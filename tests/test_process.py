@@ -111,7 +111,7 @@ def test_calls_from_several_threads_are_right():
         assert_close(list(pool.map(edge, inputs)), [model(x) for x in inputs])
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="files")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_converts_once_installed_outside_the_checkout(source, tmp_path):
     subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)

@@ -15,12 +15,12 @@ from penlight.errors import InputError, ModelFileError, UsageError
 from penlight.flatbuffer.names import type_name
 from penlight.flatbuffer.reader import refusing_damage
 from penlight.flatbuffer.soundness import is_quantized, read_sound_model
-from penlight.inspection.survey import entries
-from penlight.isolation import CrashError, call_isolated
+from penlight.inspection.summary import entries
 from penlight.runtime import calls
 from penlight.runtime.edge_model import EdgeModel, load
 from penlight.runtime.interface import Interface
 from penlight.runtime.storage import Storage
+from penlight.support.isolation import CrashError, call_isolated
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ def apart(function: Callable[..., Result], path: str, *arguments: Any) -> Result
 
 
 def _interfaces(path: str) -> dict[str, Interface]:
-    return load(path)._interfaces
+    return load(path).executable.interfaces
 
 
 def _default_shapes(model: schema.ModelT, interface: Interface) -> dict[str, list[int]]:
@@ -100,8 +100,8 @@ def example_inputs(edge: EdgeModel) -> calls.Arrays:
     """Zeros of the shapes and types that the file takes."""
     if len(edge.signatures) > 1:
         raise UsageError("The file has several signatures. Calibrate it in Python, with samples for each.")
-    interface = edge._interface(None)
-    shapes = _default_shapes(read_sound_model(edge._storage.content), interface)
+    interface = edge.executable.interface(None)
+    shapes = _default_shapes(read_sound_model(edge.executable.storage.content), interface)
     return {info.name: np.zeros(shapes[info.name], info.dtype) for info in interface.user_inputs}
 
 
@@ -117,9 +117,9 @@ def checked(signature: Signature, inputs: dict[str, Any]) -> calls.Arrays:
 
 def _outputs(path: str, signature: str, inputs: calls.Arrays, threads: int, count: int) -> list[calls.Arrays]:
     edge = load(path, num_threads=threads)
-    interface = edge._interface(signature)
+    interface = edge.executable.interface(signature)
     with refusing_damage(path):
-        results = [edge._run(interface, inputs) for _ in range(count)]
+        results = [edge.executable.run(interface, inputs) for _ in range(count)]
         return [{info.name: calls.as_in_torch(raw[info.name], info) for info in interface.outputs} for raw in results]
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from penlight import progress
+from penlight.support import progress
 
 JSON_VERSION = 1
 

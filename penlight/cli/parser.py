@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import penlight
+from penlight.cli.commands import llm
 from penlight.errors import UsageError
-from penlight.llm import cli as llm
+from penlight.support.version import __version__
 
 _SOURCE_HELP = (
     "a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder. "
@@ -168,7 +168,7 @@ def _leaves(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="penlight", description="Converts PyTorch models to .tflite files, and examines such files.")
-    parser.add_argument("--version", action="version", version=f"penlight {penlight.__version__}")
+    parser.add_argument("--version", action="version", version=f"penlight {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_convert(commands)
     _add_file_commands(commands)

@@ -15,16 +15,16 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from penlight.channel_last import to_channel_last_io
 from penlight.cli import arrays
 from penlight.cli.arrays import Given
 from penlight.cli.output import without_logs
 from penlight.cli.user_code import Loaded, load_code
+from penlight.conversion.channel_last import to_channel_last_io
+from penlight.conversion.parity.eager import as_array, borrowed_modules, without_fast_path
 from penlight.converter.capture.dynamic import resized
 from penlight.converter.capture.samples import Samples, as_arguments, as_tensor, flatten
 from penlight.converter.capture.wrapper import owner_of, signature_of
 from penlight.errors import PenlightError, UsageError
-from penlight.parity.eager import as_array, borrowed_modules, without_fast_path
 from penlight.runtime.structure import Structure
 
 if TYPE_CHECKING:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils import _pytree as pytree
 
-from penlight.converter import dtypes, ops, registry
+from penlight.converter import ops, registry
+from penlight.converter.capture.decompose import SYMBOLIC
 from penlight.converter.complex_values import Complex
-from penlight.converter.decompose import SYMBOLIC
-
-if TYPE_CHECKING:
-    from penlight.converter.translate import Translator
+from penlight.converter.ir import dtypes
+from penlight.converter.ir.graph import TensorType, Value
+from penlight.converter.options import Options
+from penlight.converter.scalars import Scalars
 
 _PLACEMENT_ARGUMENTS = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit", "sparse_grad"}
@@ -25,11 +26,25 @@ _DATA_ARGUMENTS = frozenset(
 )
 
 
+class Driver(Protocol):
+    """What a lowering may ask of the translator."""
+
+    scalars: Scalars
+    options: Options
+    given_dtypes: set[torch.dtype]
+
+    def run(self, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]: ...
+
+    def tensor(self, value: Any) -> Value: ...
+
+    def type_of(self, fake: torch.Tensor) -> TensorType: ...
+
+
 @dataclass
 class Call:
     """One use of an op, for the few lowerings that need more than its arguments."""
 
-    translator: Translator
+    translator: Driver
     op: Any
     args: tuple[Any, ...]
     """As torch saw them: fake tensors, with their true dtypes and strides."""

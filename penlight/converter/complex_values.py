@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from penlight.converter import builder, dims, ops
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 from penlight.errors import Source
 
 

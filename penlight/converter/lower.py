@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 
 import torch
 
-from penlight import formula
-from penlight.converter import dims
-from penlight.converter.boundary import build_graph
 from penlight.converter.capture import TORCH_LOCK, Captured, guards
 from penlight.converter.capture.program import Weight, quiet_torch
 from penlight.converter.capture.samples import output_names, unique
-from penlight.converter.constants import Constant
-from penlight.converter.graph import Graph, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.constants import Constant
+from penlight.converter.ir.graph import Graph, Value
 from penlight.converter.options import Options
 from penlight.converter.passes import optimizations
 from penlight.converter.passes.narrowing import narrow_integers
+from penlight.converter.translation.boundary import build_graph
 from penlight.errors import UsageError
-from penlight.formula import Formula
 from penlight.runtime.calls import solve_sizes
 from penlight.runtime.interface import Interface, TensorInfo
+from penlight.support import formula
+from penlight.support.formula import Formula
 
 _NUMBER_TYPES = {"i": "int64", "f": "float32", "b": "bool"}
 """Of an output that is a Python number in PyTorch, by its kind."""
@@ -45,7 +45,7 @@ class Program:
     """Without the state."""
     state: list[State]
     sample_sizes: dict[str, int]
-    doubts: list[Formula] = field(default_factory=list)
+    assumptions: list[Formula] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -163,7 +163,7 @@ def lower_captured(
     sample_sizes = {size: value for size, (value, _) in solve_sizes(interface, shapes).items()}
     inner = {dim for value in graph.reads() for dim in value.shape}
     guards.add_guards(captured.sizes, captured.declared, captured.shape_env, sample_sizes, inner)
-    return Program(graph, interface, states, sample_sizes, captured.sizes.doubts, _notes(captured, interface))
+    return Program(graph, interface, states, sample_sizes, captured.sizes.assumptions, _notes(captured, interface))
 
 
 def stored_twice(programs: Sequence[Program]) -> set[str]:
@@ -186,7 +186,7 @@ def float_types(captured: Captured) -> set[torch.dtype]:
 
 
 def _notes(captured: Captured, interface: Interface) -> list[str]:
-    notes = []
+    notes = list(captured.notes)
     if others := sorted(map(_dtype_name, float_types(captured) - {torch.float32})):
         notes.append(
             f"The model is in {' and '.join(others)}. The file computes in float32, inputs and outputs included."

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from penlight.converter.graph import Graph
-from penlight.converter.trail import Trail
+from penlight.converter.ir.graph import Graph
+from penlight.converter.pass_log import PassLog
 from penlight.errors import UsageError
 
 _CHOICES = {"target": ("cpu", "gpu", "micro"), "state": ("variable", "explicit")}
@@ -47,10 +47,10 @@ class Options:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FOLDERS}
 
     @functools.cached_property
-    def trail(self) -> Trail:
-        return Trail(self.debug_dir)
+    def pass_log(self) -> PassLog:
+        return PassLog(self.debug_dir)
 
     def run_passes(self, graph: Graph, passes: Iterable[tuple[str, Callable[[Graph], Graph]]]) -> Graph:
         for name, function in passes:
-            graph = self.trail.run(name, function, graph)
+            graph = self.pass_log.run(name, function, graph)
         return graph

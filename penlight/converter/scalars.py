@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I64
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I64
+from penlight.converter.ir.graph import Value
 from penlight.errors import Unsupported
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {

@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from penlight import formula
-from penlight.converter import dims
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.lower import Program, describe_shape
 from penlight.converter.options import Options
 from penlight.converter.passes import optimizations
@@ -17,6 +16,7 @@ from penlight.converter.passes.rewrite import Rebuilder
 from penlight.errors import UsageError
 from penlight.runtime.calls import holds
 from penlight.runtime.interface import Interface
+from penlight.support import formula
 
 
 class _Substitution(Rebuilder):
@@ -97,4 +97,4 @@ def specialize(program: Program, given: Mapping[Any, Any], options: Options) -> 
         conditions=[formula.substitute(c, sizes) for c in old.conditions if formula.names(c) - sizes.keys()],
     )
     remaining = {name: size for name, size in program.sample_sizes.items() if name not in sizes}
-    return dataclasses.replace(program, graph=graph, interface=interface, sample_sizes=remaining, doubts=[])
+    return dataclasses.replace(program, graph=graph, interface=interface, sample_sizes=remaining, assumptions=[])

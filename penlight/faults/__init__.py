@@ -1,1 +1,1 @@
-"""Finds the op at fault when a conversion fails, and writes the folder that reproduces the failure."""
+"""The entry point that the scripts in repro folders import by this name."""

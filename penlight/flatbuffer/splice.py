@@ -18,7 +18,7 @@ from penlight.flatbuffer.writer import Deferred
 
 PLACEHOLDER = "custom_call.penlight_constant"
 """The custom op that stands for a constant while the converter works. Its options hold the constant's number."""
-MARK = "custom_call.penlight_fake_quant"
+FAKE_QUANT = "custom_call.penlight_fake_quant"
 """The custom op that says where a PT2E model rounds an activation. Its options hold the grid, as JSON."""
 ON_GRID = "/dequantized"
 """Ends the name of a float constant that a PT2E model holds as integers."""
@@ -67,7 +67,7 @@ class _Splicer:
         self.model = schema.ModelT(version=3, operatorCodes=[], subgraphs=[], description=b"Penlight")
         self.model.buffers, self.model.signatureDefs = [schema.BufferT()], []
         self.buffers: dict[Any, int] = {}
-        self.mark_code: int | None = None
+        self.fake_quant_code: int | None = None
         self.runtime_version: tuple[int, ...] = (1, 5, 0)
 
     def buffer(self, key: Any, data: Any) -> int:
@@ -103,11 +103,11 @@ class _Splicer:
             constant, tensor = part.constants[int(bytes(op.customOptions))], graph.tensors[op.outputs[0]]
             tensor.buffer, tensor.name = self.constant(constant), (constant.name or "constant").encode()
             return False
-        if code.customCode == MARK.encode():
-            if self.mark_code is None:
-                self.mark_code = len(self.model.operatorCodes)
+        if code.customCode == FAKE_QUANT.encode():
+            if self.fake_quant_code is None:
+                self.fake_quant_code = len(self.model.operatorCodes)
                 self.model.operatorCodes.append(code)
-            op.opcodeIndex = self.mark_code
+            op.opcodeIndex = self.fake_quant_code
             return True
         if code.customCode:
             raise ConverterError(f"TensorFlow's converter left the custom op {code.customCode!r}. Please report this.")

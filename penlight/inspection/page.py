@@ -1,4 +1,4 @@
-"""A survey as one HTML page that needs no script, font or network."""
+"""A summary as one HTML page that needs no script, font or network."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _outline(live: Sequence[int]) -> str:
     return f"0,{_HEIGHT} {' '.join(steps)} {_WIDTH},{_HEIGHT}"
 
 
-def render_page(survey: Mapping[str, Any]) -> str:
+def render_page(summary: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(file=survey, title=os.path.basename(survey["file"]), say=wording, outline=_outline)
+    return template.render(file=summary, title=os.path.basename(summary["file"]), say=wording, outline=_outline)

@@ -12,12 +12,12 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 
 from penlight.errors import ExecutionError
-from penlight.flatbuffer.gpu import gpu_obstacles
 from penlight.flatbuffer.names import operator_name, text, type_name
 from penlight.flatbuffer.soundness import is_constant, is_quantized
-from penlight.inspection.xnnpack import left_to_builtins
-from penlight.micro.arena import estimate_arena
-from penlight.micro.limits import micro_obstacles
+from penlight.targets.gpu import gpu_obstacles
+from penlight.targets.micro.arena import estimate_arena
+from penlight.targets.micro.limits import micro_obstacles
+from penlight.targets.xnnpack import left_to_builtins
 
 _OLDEST = "1.5.0"
 _BUFFERS_BY_OFFSET = "2.14.0"

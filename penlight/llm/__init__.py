@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from penlight.errors import UsageError
-from penlight.quiet import import_quietly
+from penlight.support.quiet import import_quietly
 
 if TYPE_CHECKING:
     from penlight.llm.exporting import export

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer
 
-import penlight
 from penlight.converter import ops
+from penlight.extension import lowers
 
 
 @torch.library.custom_op("penlight::write_cache", mutates_args=())
@@ -20,7 +20,7 @@ def write_cache(cache: Tensor, update: Tensor, axis: int, start: Tensor) -> Tens
 
 
 write_cache.register_fake(lambda cache, update, axis, start: torch.empty_like(cache))
-penlight.lowers(write_cache)(ops.update_slice)
+lowers(write_cache)(ops.update_slice)
 
 
 class FixedLayer(CacheLayerMixin):

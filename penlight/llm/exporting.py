@@ -12,11 +12,9 @@ import sympy
 import torch
 from tokenizers import Tokenizer
 
-import penlight
-from penlight import progress
+from penlight.api import Converter
 from penlight.converter.capture import TORCH_LOCK
 from penlight.errors import CaptureError, UsageError
-from penlight.files import atomic_folder
 from penlight.llm import architecture, precision, source, trial
 from penlight.llm.bundle import write_bundle
 from penlight.llm.bundle_template import bundle_template
@@ -25,6 +23,9 @@ from penlight.llm.folder import MANIFEST, MODEL, TOKENIZER
 from penlight.llm.runner import Runner
 from penlight.llm.sampling import check_count
 from penlight.llm.signatures import DECODE, LOGITS, PREFILL_PREFIX, STEP_INPUTS, cache_names
+from penlight.runtime.edge_model import EdgeModel
+from penlight.support import progress
+from penlight.support.files import atomic_folder
 
 DEFAULT_CACHE_LENGTH = 1024
 DEFAULT_PREFILL_LENGTH = 128
@@ -119,10 +120,10 @@ def _trial_tokens(tokenizer: Tokenizer, model: Any) -> list[int]:
 
 def _convert(
     decoder: Decoder, cached: Sequence[torch.Tensor], lengths: Sequence[int], cache_length: int, quantize: str | None
-) -> penlight.EdgeModel:
+) -> EdgeModel:
     names = cache_names(len(cached))
     steps = [(f"{PREFILL_PREFIX}{length}", decoder.prefill, length, names) for length in lengths]
-    converter = penlight.Converter()
+    converter = Converter()
     for name, step, length, outputs in (*steps, (DECODE, decoder, 1, [LOGITS, *names])):
         samples = (*step_tensors([], 0, length, cache_length), *cached)
         converter.signature(name, step, samples, input_names=[*STEP_INPUTS, *names], output_names=outputs)

@@ -17,8 +17,8 @@ from ai_edge_litert.tensor_buffer import TensorBuffer
 from penlight.errors import ExecutionError, ModelFileError
 from penlight.llm.native_log import start_buffer_environment
 from penlight.llm.signatures import CACHE_PREFIX, DECODE, LOGITS, PREFILL_PREFIX, STEP_INPUTS, step_inputs
-from penlight.quiet import captured_native_stderr
 from penlight.runtime.edge_model import load
+from penlight.support.quiet import captured_native_stderr
 
 _PREFILL_SPEEDUP = 16
 """About how many prefilled tokens cost as much as a decoded one. A shorter rest of a prompt is decoded."""

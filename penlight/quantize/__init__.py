@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from penlight.quantize.recipe import SCHEMES, Recipe
+from penlight.recipe import SCHEMES, Recipe
 
 if TYPE_CHECKING:
     from penlight.quantize.annotate import Quantizer as Quantizer

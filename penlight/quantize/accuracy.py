@@ -24,9 +24,9 @@ Reference = Callable[[Sequence[Call]], list[list[np.ndarray]]]
 def run_calls(edge: EdgeModel, samples: Sequence[Call]) -> list[list[np.ndarray]]:
     results = []
     for call in samples:
-        interface = edge._interface(call.signature)
+        interface = edge.executable.interface(call.signature)
         inputs = {info.name: info.to_integers(call.inputs[info.name]) for info in interface.user_inputs}
-        outputs = edge._run(interface, inputs)
+        outputs = edge.executable.run(interface, inputs)
         infos = [info for info in interface.outputs if info.name not in interface.state.values()]
         results.append([calls.as_in_torch(outputs[info.name], info) for info in infos])
     edge.reset_state()
@@ -75,7 +75,7 @@ class Judge:
         for call, expected, actual in zip(
             self.samples, self._expected, run_calls(edge, self.samples[:limit]), strict=False
         ):
-            interface = edge._interface(call.signature)
+            interface = edge.executable.interface(call.signature)
             prefix = f"{call.signature}: " * (len(edge.signatures) > 1)
             for info, wanted, got in zip(interface.outputs, expected, actual, strict=False):
                 if not info.random:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from penlight.errors import UsageError
-from penlight.quiet import import_quietly
+from penlight.support.quiet import import_quietly
 
 try:
     pt2e = import_quietly("torchao.quantization.pt2e")

@@ -10,8 +10,8 @@ from penlight.errors import ParityError
 from penlight.quantize.accuracy import Judge, Measurement
 from penlight.quantize.network import Step
 from penlight.quantize.plan import Plan
-from penlight.quantize.recipe import FLOAT
 from penlight.quantize.rewrite import Rewriter
+from penlight.recipe import FLOAT
 
 _NEXT = {
     "int4": "dynamic_int8",
@@ -45,7 +45,7 @@ class Search:
             weight = graph.weight(step)
             if weight is not None and (owner := owners.setdefault(graph.identity(weight), step.layer)) != step.layer:
                 self._leader[step.layer] = self._leader.get(owner, owner)
-            if weight is not None or self.recipe._is_static:
+            if weight is not None or self.recipe.is_static:
                 size = 0 if weight is None else math.prod(graph.shape(weight))
                 self.weights[step.layer] = self.weights.get(step.layer, 0) + size
         self.free = [layer for layer in self.weights if layer not in fixed]

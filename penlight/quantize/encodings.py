@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from penlight.quiet import import_quietly
+from penlight.support.quiet import import_quietly
 
 _CHUNK_ELEMENTS = 1 << 17
 """Weights are encoded in pieces that stay in the cache."""

@@ -23,9 +23,9 @@ from penlight.quantize.equalize import equalize
 from penlight.quantize.network import Network
 from penlight.quantize.plan import Plan, make_plan
 from penlight.quantize.progress import progress
-from penlight.quantize.recipe import FLOAT, Recipe, as_recipe
 from penlight.quantize.rewrite import Outcome, Rewriter, refuse_float_ops
 from penlight.quantize.samples import Call, Samples, made_up_calls
+from penlight.recipe import FLOAT, Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel, load
 from penlight.runtime.report import Quantization, Timings
 
@@ -45,7 +45,9 @@ class Baseline:
 
 
 def open_network(edge: EdgeModel) -> Network:
-    network = Network(read_model(edge._storage.content, edge._storage.label), edge._storage.release)
+    network = Network(
+        read_model(edge.executable.storage.content, edge.executable.storage.label), edge.executable.storage.release
+    )
     if any(
         tensor.type == TensorType.FLOAT16
         or (tensor.quantization and tensor.quantization.scale is not None)
@@ -53,13 +55,13 @@ def open_network(edge: EdgeModel) -> Network:
         for graph in network.graphs
         for tensor in graph.tensors
     ):
-        raise UsageError(f"{edge._storage.label} is quantized already. Start from the float model.")
+        raise UsageError(f"{edge.executable.storage.label} is quantized already. Start from the float model.")
     return network
 
 
 def _calibrate(rewriter: Rewriter, samples: Samples) -> tuple[list[Call], str]:
     """Fills in the rewriter's calibration. Returns the calls to measure on, and what they are."""
-    network, interfaces, static = rewriter.network, rewriter.interfaces, rewriter.recipe._is_static
+    network, interfaces, static = rewriter.network, rewriter.interfaces, rewriter.recipe.is_static
     seen: Counter[str] = Counter()
     first, held = list[Call](), list[Call]()
 
@@ -99,16 +101,16 @@ def quantize(
     micro: bool = False,
 ) -> EdgeModel:
     timings = Timings(edge.report.timings)
-    measured = verify or recipe._has_budget or recipe.rank_layers
+    measured = verify or recipe.has_budget or recipe.rank_layers
     plan, named = make_plan(network, recipe)
     if recipe.integer_only:
         refuse_float_ops(network)
-    rewriter = Rewriter(network, edge._interfaces, recipe, micro)
-    samples = None if calibration is None else Samples(calibration, edge._interfaces, recipe._is_static)
+    rewriter = Rewriter(network, edge.executable.interfaces, recipe, micro)
+    samples = None if calibration is None else Samples(calibration, edge.executable.interfaces, recipe.is_static)
     calls: Sequence[Call]
     if samples is None:
         calls, origin = baseline.own_samples() if measured else ([], "")
-    elif recipe._is_static or "int4" in recipe._schemes:
+    elif recipe.is_static or "int4" in recipe.schemes:
         with timings.stage("calibrate"):
             calls, origin = _calibrate(rewriter, samples)
     else:
@@ -120,12 +122,12 @@ def quantize(
     with timings.stage("measure"):
         judge = Judge(calls, baseline.run, recipe.metric) if measured else None
     losses: dict[Group, float] = {}
-    if judge is not None and (recipe._has_budget or recipe.rank_layers):
+    if judge is not None and (recipe.has_budget or recipe.rank_layers):
         with timings.stage("search"), progress("Trying layers", None) as tick:
             search = Search(rewriter, judge, plan, named, tick)
-            raised, losses = search.meet_budget() if recipe._has_budget else ({}, {})
+            raised, losses = search.meet_budget() if recipe.has_budget else ({}, {})
             if recipe.rank_layers and not losses:
-                search.rewriter = Rewriter(network, edge._interfaces, _with_float_ends(recipe))
+                search.rewriter = Rewriter(network, edge.executable.interfaces, _with_float_ends(recipe))
                 search.rewriter.calibration, search.rewriter.memo = rewriter.calibration, rewriter.memo
                 losses = search.losses(list(search.weights), FLOAT)
         plan = {step: raised.get(step.layer, scheme) for step, scheme in plan.items()}
@@ -147,7 +149,7 @@ def quantize(
         result.score if result else None,
         {_label(group): loss for group, loss in sorted(losses.items(), key=lambda item: -item[1])},
     )
-    if result and result.cosine < COLLAPSE and not recipe._has_budget:
+    if result and result.cosine < COLLAPSE and not recipe.has_budget:
         _warn_of_collapse(recipe, baseline, result.cosine)
     return outcome.edge
 
@@ -179,7 +181,7 @@ def _fallback_notes(plan: Plan, outcome: Outcome, recipe: Recipe) -> list[str]:
             f"int4 needs a linear layer or a large table whose width is a multiple of {recipe.block_size}. These got "
             f"8 bits: {', '.join(wider[:5])}{f' and {len(wider) - 5} more' * (len(wider) > 5)}."
         )
-    if not outcome.schemes and not recipe._is_static:
+    if not outcome.schemes and not recipe.is_static:
         notes.append("The model has no linear, convolution or embedding weights, so little or nothing was quantized.")
     return notes
 
@@ -194,14 +196,21 @@ def quantize_file(
 ) -> EdgeModel:
     """Quantizes a float `.tflite` file from any converter, and compares the result with it."""
     recipe = as_recipe(recipe, calibration, integer_only)
-    if recipe._has_budget and calibration is None:
+    if recipe.has_budget and calibration is None:
         raise UsageError("A budget is measured on real inputs. Pass them as calibration=.")
     # A model of its own, so that the state of the caller's stays as it is.
-    edge = EdgeModel(model._storage, model._interfaces) if isinstance(model, EdgeModel) else load(model)
+    edge = (
+        EdgeModel(model.executable.storage, model.executable.interfaces)
+        if isinstance(model, EdgeModel)
+        else load(model)
+    )
     network = open_network(edge)
     baseline = Baseline(
         "the float file",
         functools.partial(run_calls, edge),
-        lambda: (made_up_calls(network, edge._interfaces), "made up; pass calibration= for a figure on real inputs"),
+        lambda: (
+            made_up_calls(network, edge.executable.interfaces),
+            "made up; pass calibration= for a figure on real inputs",
+        ),
     )
     return quantize(edge, network, recipe, calibration, baseline, verify)

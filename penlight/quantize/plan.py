@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from penlight.errors import UsageError
 from penlight.quantize.network import Network, Step
-from penlight.quantize.recipe import Recipe
+from penlight.recipe import Recipe
 
 Plan = dict[Step, str]
 """The scheme of each op that touches a float."""

@@ -43,11 +43,11 @@ class Probe:
     def run(self, call: Call) -> Iterator[tuple[Subgraph, int, np.ndarray]]:
         """Each watched tensor that has elements. State lasts from one call to the next."""
         graph = self._network.entries[call.signature]
-        self._edge._run(self._edge._interface(call.signature), call.inputs)
-        assert self._edge._session is not None
+        self._edge.executable.run(self._edge.executable.interface(call.signature), call.inputs)
+        assert self._edge.executable.session is not None
         for tensor in dict.fromkeys(self._watched[graph]):
             try:
-                values = self._edge._session.interpreter.get_tensor(tensor, graph.index)
+                values = self._edge.executable.session.interpreter.get_tensor(tensor, graph.index)
             except ValueError:
                 continue
             if values.size:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from penlight.progress import announce, is_heard
+from penlight.support.progress import announce, is_heard
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from penlight.errors import Problem, Source, UnsupportedOpsError
 from penlight.flatbuffer import edit
 from penlight.flatbuffer.names import TYPE_NAMES
 from penlight.flatbuffer.writer import buffer_array
-from penlight.micro import limits
 from penlight.quantize.activations import IntegerRewriter
 from penlight.quantize.calibrate import Calibration
 from penlight.quantize.editor import RUNTIME_VERSION, GraphEditor, Memo, ModelEditor
@@ -23,13 +22,14 @@ from penlight.quantize.integer_ops import Kind, activations, kind_of, obstacle
 from penlight.quantize.network import VARIABLE_OPS, Network, Step, Subgraph
 from penlight.quantize.plan import Plan
 from penlight.quantize.ranges import Place, Ranges
-from penlight.quantize.recipe import ACTIVATION_BITS, FLOAT, Recipe
 from penlight.quantize.sparse import store_sparsely
 from penlight.quantize.weights import WeightRewriter
+from penlight.recipe import ACTIVATION_BITS, FLOAT, Recipe
 from penlight.runtime import interface as metadata
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import Interface, TensorInfo
 from penlight.runtime.storage import Storage
+from penlight.targets.micro import limits
 
 _MEMO_BYTES = 1 << 29
 """How much of the encoded weights is kept, where they are needed more than once."""
@@ -67,7 +67,7 @@ class Rewriter:
         """With `micro` it keeps to the kernels of TFLite Micro, which has none that mix floats and integers."""
         self.micro = micro
         self.network, self.interfaces, self.recipe = network, interfaces, recipe
-        self.memo = Memo(_MEMO_BYTES * (recipe._is_static or recipe._has_budget or recipe.rank_layers))
+        self.memo = Memo(_MEMO_BYTES * (recipe.is_static or recipe.has_budget or recipe.rank_layers))
         self.calibration = Calibration()
         self._ranges: dict[int, Ranges] = {}
         self._variables: dict[str, list[tuple[Subgraph, Step]]] = {}
@@ -94,7 +94,7 @@ class Rewriter:
         editor, outcome = ModelEditor(self.network, self.memo), Outcome()
         for graph in editor.graphs:
             self._rewrite(graph, plan, outcome)
-        interfaces = self._describe_ends(editor) if self.recipe._integer_io else self.interfaces
+        interfaces = self._describe_ends(editor) if self.recipe.integer_io else self.interfaces
         if self.recipe.sparse:
             outcome.notes.append(store_sparsely(editor))
         model = editor.finish()
@@ -106,7 +106,7 @@ class Rewriter:
     def _rewrite(self, editor: GraphEditor, plan: Plan, outcome: Outcome) -> None:
         graph, weights = editor.graph, WeightRewriter(editor, self.recipe.block_size, self.calibration.moments)
         integers = IntegerRewriter(editor, weights, lambda tensor, bits: self.grid(graph, tensor, bits))
-        integer_ends = self.recipe._integer_io and graph in self.network.entries.values()
+        integer_ends = self.recipe.integer_io and graph in self.network.entries.values()
         end_bits = ACTIVATION_BITS.get(self.recipe.scheme, 0)
         for tensor in graph.floats(graph.inputs) if integer_ends else ():
             self._move_end(editor, "inputs", tensor, integers.define(tensor, self.grid(graph, tensor, end_bits)))
@@ -124,7 +124,7 @@ class Rewriter:
                 applied = weights.rewrite(step, weaker, [integers.as_float(x) for x in step.inputs])
                 if graph.weight(step) is not None:
                     outcome.schemes[step] = applied
-                if step in plan and (self.recipe._is_static or outcome.schemes.get(step) == FLOAT):
+                if step in plan and (self.recipe.is_static or outcome.schemes.get(step) == FLOAT):
                     outcome.float_ops[step.name] += 1
         for tensor in dict.fromkeys(graph.floats(graph.outputs)):
             if integer_ends:

@@ -13,7 +13,7 @@ from penlight.quantize import encodings
 from penlight.quantize.compensate import Moments, compensated
 from penlight.quantize.editor import GraphEditor, Scales
 from penlight.quantize.network import WEIGHT_AXES, Step
-from penlight.quantize.recipe import FLOAT
+from penlight.recipe import FLOAT
 
 _LOOKUPS = ("GATHER", "EMBEDDING_LOOKUP")
 _HYBRID_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "TRANSPOSE_CONV": 5}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from penlight import formula
 from penlight.errors import InputError
 from penlight.runtime.interface import Interface, TensorInfo
+from penlight.support import formula
 
 Arrays = dict[str, np.ndarray]
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from penlight.errors import ModelFileError
-from penlight.formula import Formula
 from penlight.runtime.structure import Structure
+from penlight.support.formula import Formula
 
 DEFAULT_SIGNATURE = "serving_default"
 METADATA_NAME = "penlight"

@@ -7,10 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from penlight.quantize.recipe import Recipe
+from penlight.recipe import Recipe
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -126,7 +124,7 @@ class Quantization:
         """Of the output that loses most."""
         return Accuracy.least_cosine(self.outputs) if self.outputs else None
 
-    def _rows(self) -> Iterator[tuple[str, str]]:
+    def rows(self) -> Iterator[tuple[str, str]]:
         raised = [
             f", {count} layers raised to {scheme}" for scheme, count in Counter(self.recipe.raised.values()).items()
         ]
@@ -169,7 +167,7 @@ class Report:
             worst = f"max error {self.parity.max_error:.2g}, {self.parity.relative_error:.2g} of the output's magnitude"
             rows.append((label, f"{'ok' if self.parity.ok else 'FAILED'}: {worst}"))
         if self.quantization:
-            rows += self.quantization._rows()
+            rows += self.quantization.rows()
         if self.timings:
             rows.append(("time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self.timings.items())))
         return table(rows + [("note", note) for note in self.notes])

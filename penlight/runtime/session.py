@@ -9,10 +9,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from penlight.errors import ExecutionError, ModelFileError
-from penlight.quiet import captured_native_stderr
 from penlight.runtime.interface import DEFAULT_SIGNATURE, Interface, TensorInfo
 from penlight.runtime.storage import Storage
 from penlight.runtime.structure import Structure
+from penlight.support.quiet import captured_native_stderr
 
 
 class Session:

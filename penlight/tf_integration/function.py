@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from penlight.files import atomic_folder
-from penlight.quiet import captured_native_stderr, import_quietly
+from penlight.support.files import atomic_folder
+from penlight.support.quiet import captured_native_stderr, import_quietly
 from penlight.tf_integration.xla_module import Spec, call_module
 
 

@@ -70,13 +70,16 @@ def assert_generates_as_hugging_face(model, folder):
 
 @pytest.mark.parametrize(
     "model_type",
-    [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.full) for name in IN_CI | OTHERS],
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.full(shard="llm"))
+        for name in IN_CI | OTHERS
+    ],
 )
 def test_architecture_generates_as_hugging_face(model_type, tmp_path):
     assert_generates_as_hugging_face(tiny.model(model_type, **(IN_CI | OTHERS)[model_type]), tmp_path)
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="llm")
 def test_the_text_decoder_of_a_vision_model_generates_as_hugging_face(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
@@ -112,7 +115,7 @@ def test_an_architecture_is_refused_by_name_from_its_config_alone(model_type, re
         ("bloom", "Bloom .* fails with a cache of fixed length"),
         ("bert", "Bert .* gives other scores"),
         ("rwkv", "Rwkv .* not all of its layers keep keys and values"),
-        pytest.param("mpt", "(?s)Mpt .* cannot be traced.*modeling_mpt.py", marks=pytest.mark.full),
+        pytest.param("mpt", "(?s)Mpt .* cannot be traced.*modeling_mpt.py", marks=pytest.mark.full(shard="llm")),
     ],
 )
 def test_a_model_that_fails_its_trial_is_refused_by_name(model_type, reason, tmp_path):

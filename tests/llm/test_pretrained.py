@@ -24,7 +24,7 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="llm")
 @pytest.mark.parametrize("name", [DISTILGPT2, SMOLLM2])
 def test_64_greedy_tokens_in_float_are_those_of_hugging_face(name, tmp_path):
     exported = llm.load(llm.export(name, tmp_path, quantize=None), num_threads=1)
@@ -60,7 +60,7 @@ def test_smollm2_in_int8_is_within_3_percent_of_the_float_perplexity(smollm2):
     assert perplexity_ratio(SMOLLM2, smollm2, 1024) < 1.03
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="llm")
 def test_distilgpt2_in_int8_is_within_3_percent_of_the_float_perplexity(tmp_path):
     assert perplexity_ratio(DISTILGPT2, llm.export(DISTILGPT2, tmp_path), 1024) < 1.03
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tests.architectures import FAMILIES
+from tests.models.architectures import FAMILIES
 from tests.opinfo import gaps
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"

@@ -57,11 +57,11 @@ def test_integer_kernels_follow_pytorch(name, scheme):
         model_content=edge.model_content(),
         experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     )
-    (info,) = edge._interface(None).inputs
+    (info,) = edge.executable.interface(None).inputs
     results = plain.get_signature_runner()(x=info.to_integers(samples[0][0].numpy()))
     expected = function(*samples[0])
     for info, wanted in zip(
-        edge._interface(None).outputs, expected if isinstance(expected, tuple) else [expected], strict=True
+        edge.executable.interface(None).outputs, expected if isinstance(expected, tuple) else [expected], strict=True
     ):
         assert np.linalg.norm(info.to_floats(results[info.name]) - wanted.numpy()) < 0.25 * wanted.norm(), info.name
 

@@ -214,7 +214,7 @@ def test_layers_whose_names_differ_by_a_digit_are_told_apart():
     assert graph.tensors[graph.operators[start + 1].outputs[0]].type == 0  # it is the first norm that is in float
 
 
-@pytest.mark.full
+@pytest.mark.full(shard="files")
 def test_a_model_over_2_gb_is_quantized():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(33)))

@@ -11,7 +11,7 @@ import torch
 import penlight
 from penlight import llm
 from penlight.cli.parser import build_parser
-from tests.cli_support import cli_fixture  # noqa: F401
+from tests.cli.support import cli_fixture  # noqa: F401
 from tests.stored import models, write
 from tests.support import assert_close, assert_parity
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from penlight import progress
 from penlight.cli import arrays, calls
 from penlight.cli.output import Outcome, table, working
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import load
+from penlight.support import progress
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 5, 10_000
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -21,11 +21,11 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 def _time(path: str, signature: str, inputs: Arrays, threads: int, warmup: int, runs: int | None) -> dict[str, Any]:
     start = time.perf_counter()
     edge = load(path, num_threads=threads)
-    loading, interface = time.perf_counter() - start, edge._interface(signature)
+    loading, interface = time.perf_counter() - start, edge.executable.interface(signature)
 
     def call() -> float:
         begun = time.perf_counter()
-        edge._run(interface, inputs)
+        edge.executable.run(interface, inputs)
         return 1000 * (time.perf_counter() - begun)
 
     first = call()

@@ -8,7 +8,6 @@ import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from penlight import formula, progress
 from penlight.cli import arrays, kinds
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output, existing_file
@@ -16,6 +15,7 @@ from penlight.errors import UsageError
 from penlight.flatbuffer.soundness import read_sound_model
 from penlight.inspection import wording
 from penlight.runtime.storage import Storage
+from penlight.support import formula, progress
 
 if TYPE_CHECKING:
     from penlight.quantize import Recipe
@@ -25,7 +25,7 @@ _ONLY_FOR_TRACING = ("shape", "input", "dynamic", "channels_last", "enable_x64",
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe | None:
-    from penlight.quantize.recipe import SCHEMES, Recipe
+    from penlight.recipe import SCHEMES, Recipe
 
     if arguments.quantize is None:
         if arguments.calibration is not None or arguments.integer_only:
@@ -37,7 +37,7 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
         recipe = Recipe(arguments.quantize)
     else:
         raise UsageError(f"--quantize takes {', '.join(SCHEMES)} or a recipe's .json file, not {arguments.quantize!r}.")
-    if recipe._is_static and arguments.calibration is None:
+    if recipe.is_static and arguments.calibration is None:
         raise UsageError(
             f"{recipe.scheme} measures the range of every activation, so it needs --calibration with real inputs. "
             "dynamic_int8 needs none."
@@ -102,7 +102,7 @@ def _from_file(
 
 def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcome:
     report = edge.report
-    interface = edge._interface(edge.signatures[0])
+    interface = edge.executable.interface(edge.signatures[0])
     data: dict[str, Any] = {**written, "size_bytes": report.size_bytes, "ops": report.op_counts}
     rows = [("wrote", f"{written['output']}, {wording.size(report.size_bytes)}, {sum(report.op_counts.values())} ops")]
     if "c_array" in written:
@@ -119,7 +119,7 @@ def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcom
     if quantized := report.quantization:
         data["quantization"] = {"scheme": quantized.recipe.scheme, "cosine": quantized.cosine}
         data["quantization"] |= {"float_ops": quantized.float_ops, "float_size_bytes": quantized.float_size_bytes}
-        rows += quantized._rows()
+        rows += quantized.rows()
     data |= {"seconds": {**report.timings, "total": seconds}, "notes": report.notes}
     return Outcome(data, [table([*rows, ("time", f"{seconds:.1f} s"), *(("note", note) for note in report.notes)])])
 
@@ -130,7 +130,7 @@ def _show(dim: Any) -> Any:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     from penlight.cli.calibration import read_calibration
-    from penlight.micro.c_source import c_paths, export_c
+    from penlight.targets.micro.c_source import c_paths, export_c
 
     start, kind = time.perf_counter(), kinds.kind_of(arguments.source)
     read = [arguments.source, kinds.code_file(arguments.source), arguments.calibration, arguments.quantize]

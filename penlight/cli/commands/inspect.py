@@ -8,10 +8,10 @@ from typing import Any
 
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output, existing_file
-from penlight.files import atomic_file
 from penlight.flatbuffer.reader import refusing_damage
 from penlight.inspection import wording
-from penlight.inspection.survey import survey
+from penlight.inspection.summary import summarize
+from penlight.support.files import atomic_file
 
 _SHOWN = 5
 _ENDS_SHOWN = 12
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if arguments.html is not None:
         check_output(arguments.html, arguments.model)
     with working(f"Reading {arguments.model}"):
-        found = survey(arguments.model)
+        found = summarize(arguments.model)
     with refusing_damage(arguments.model):
         rows = list(_rows(found))
     if arguments.html is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from penlight.cli import arrays, calls
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output
-from penlight.files import atomic_file
+from penlight.support.files import atomic_file
 
 _VALUES_IN_JSON = 4096
 _VALUES_SHOWN = 6

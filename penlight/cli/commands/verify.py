@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from penlight import progress
 from penlight.cli import arrays, calls, kinds
 from penlight.cli.output import Outcome, table, working
 from penlight.errors import UsageError
-from penlight.parity.measure import Tolerance, measure
 from penlight.runtime.interface import TensorInfo
+from penlight.runtime.measure import Tolerance, measure
 from penlight.runtime.report import Difference
+from penlight.support import progress
 
 if TYPE_CHECKING:
     from penlight.cli.sources import Source
@@ -48,8 +48,8 @@ def _source(arguments: argparse.Namespace, kind: str, signature: calls.Signature
 
 
 def _run_pytorch(source: Source) -> dict[str, np.ndarray]:
+    from penlight.conversion.parity.eager import as_array
     from penlight.converter.capture.samples import output_names
-    from penlight.parity.eager import as_array
 
     structure, tensors = source.run()
     return dict(zip(output_names(structure), map(as_array, tensors), strict=True))
@@ -92,8 +92,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     with working(f"Reading {arguments.model}"):
         signature = calls.open_signature(arguments.model, arguments.signature)
         progress.announce(f"Loading {arguments.source}")
-        from penlight.parity.cases import CALLS_WITH_STATE
-        from penlight.parity.check import tolerance_of
+        from penlight.conversion.parity.cases import CALLS_WITH_STATE
+        from penlight.conversion.parity.check import tolerance_of
 
         source, interface = _source(arguments, kind, signature), signature.interface
         progress.announce("Running the file and the model")

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
+from penlight.converter import ops
 from penlight.converter.bridge.tracing import PRIMITIVES, Walker, primitive
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import elementary, integers, loops, ordering, special
 
 _SAME_NAMES = {

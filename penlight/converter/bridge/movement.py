@@ -8,9 +8,9 @@ from typing import Any
 from penlight.converter import kernels as k
 from penlight.converter import ops
 from penlight.converter.bridge.tracing import PRIMITIVES, primitive
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.dtypes import I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import TensorType, Value
 
 PRIMITIVES.update(
     transpose=lambda x, *, permutation, **_: ops.transpose(x, permutation),

@@ -10,13 +10,14 @@ import numpy as np
 import sympy
 from torch.utils import _pytree as pytree
 
-from penlight import formula
-from penlight.converter import dims, ops
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I64, DType
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I64, DType
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.errors import Unsupported
-from penlight.quiet import captured_native_stderr, import_quietly
+from penlight.support import formula
+from penlight.support.quiet import captured_native_stderr, import_quietly
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
 """By name. Each gets the operands, the primitive's parameters as keywords, `out` and `walk`."""

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from penlight.converter import dtypes, ops
+from penlight.converter import ops
 from penlight.converter.bridge.tracing import PRIMITIVES, primitive
-from penlight.converter.dims import Dim
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dtypes
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.convolution import convolution
 from penlight.errors import Unsupported
 

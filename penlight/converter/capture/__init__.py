@@ -8,7 +8,8 @@ import torch
 from torch.export import ExportedProgram
 
 from penlight.converter.capture.adoption import adopt
-from penlight.converter.capture.program import TORCH_LOCK, Captured, quiet_torch
+from penlight.converter.capture.lock import TORCH_LOCK
+from penlight.converter.capture.program import Captured, quiet_torch
 from penlight.converter.capture.samples import as_arguments
 from penlight.converter.capture.tracing import trace
 from penlight.errors import UsageError

@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from penlight.converter import dims
 from penlight.converter.capture import dynamic
 from penlight.converter.capture.program import Captured, dissect
 from penlight.converter.capture.samples import Samples, as_tensor, flatten
+from penlight.converter.ir import dims
 from penlight.converter.scalars import expression_of
 from penlight.errors import UsageError
 

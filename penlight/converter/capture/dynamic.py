@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from penlight import formula
 from penlight.converter.capture.samples import Samples
 from penlight.errors import UsageError
-from penlight.formula import Formula
 from penlight.runtime.structure import Structure, items_of
+from penlight.support import formula
+from penlight.support.formula import Formula
 
 Axis = tuple[int, int]
 """The index of an input, and one of its axes."""

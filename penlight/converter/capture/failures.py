@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from penlight.converter.capture.locations import source_of, users_frame, users_path
 from penlight.converter.capture.mutation import storages
-from penlight.converter.locations import source_of, users_frame, users_path
 from penlight.converter.registry import schema_of
 from penlight.errors import CaptureError, Problem, Source, UnsupportedOpsError
 

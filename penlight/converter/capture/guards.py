@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from penlight import formula
-from penlight.converter import dims
 from penlight.converter.capture.dynamic import Declared
-from penlight.converter.dims import Dim
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
 from penlight.converter.scalars import expression_of
 from penlight.errors import CaptureError, Source, Unsupported
-from penlight.formula import Formula
 from penlight.runtime.calls import holds
+from penlight.support import formula
+from penlight.support.formula import Formula
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _BRANCH = re.compile(r"\b(if|elif|while)\b")
@@ -37,7 +37,7 @@ class Sizes:
     """What a caller must pass, for each input."""
     ranges: dict[str, list[int | None]]
     conditions: list[Formula] = field(default_factory=list)
-    doubts: list[Formula] = field(default_factory=list)
+    assumptions: list[Formula] = field(default_factory=list)
     """Assumptions such as `batch >= 2`, which torch makes of itself. They are enforced only if verification finds
     that the model does differ without them."""
 
@@ -86,7 +86,7 @@ def name_sizes(inputs: Sequence[Any], declared: Declared, names: Sequence[str], 
     for name in sorted({name for shape in sizes.shapes for dim in shape for name in formula.names(dim)}):
         low, high = declared.ranges.get(name, (None, None))
         sizes.ranges[name] = [low or 1, high]
-    sizes.doubts = [[">=", dim, 2] for shape in sizes.shapes for dim in shape if formula.names(dim)]
+    sizes.assumptions = [[">=", dim, 2] for shape in sizes.shapes for dim in shape if formula.names(dim)]
     return sizes
 
 
@@ -106,14 +106,14 @@ def add_guards(sizes: Sizes, declared: Declared, shape_env: Any, traced: dict[st
                 f"The model's path depends on a dynamic size.\n  {source.describe_line()}\n  {refusal}"
             ) from None
         if (
-            condition in (*sizes.conditions, *sizes.doubts)
+            condition in (*sizes.conditions, *sizes.assumptions)
             or (example := _counterexample(condition, sizes, traced)) is None
         ):
             continue
         if not users_branch and (
             _is_about_layout(expression) or not _counterexample(condition, sizes, traced, above_one)
         ):
-            sizes.doubts.append(condition)
+            sizes.assumptions.append(condition)
         elif users_branch and formula.names(condition) <= declared.named:
             at = ", ".join(f"{name} = {example[name]}" for name in sorted(formula.names(condition)))
             raise CaptureError(

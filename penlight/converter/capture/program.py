@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,15 +17,11 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from penlight.converter.capture import dynamic, failures, guards, mutation
+from penlight.converter.capture.locations import users_path
 from penlight.converter.capture.samples import Samples
-from penlight.converter.constants import storage_key
-from penlight.converter.locations import users_path
+from penlight.converter.ir.constants import storage_key
 from penlight.errors import CaptureError
 from penlight.runtime.structure import Structure
-
-TORCH_LOCK = threading.RLock()
-"""Tracing changes torch's process-wide state and swaps a module's weights, so it excludes all other use of them."""
-
 
 _LARGEST_LITERAL = 1 << 12
 """A nameless tensor is copied and known by its contents. A larger one is treated as a weight."""
@@ -57,6 +52,8 @@ class Captured:
     owner: Callable[[], nn.Module]
     has_values: bool = True
     """False for an ExportedProgram that came without sample inputs."""
+    notes: list[str] = field(default_factory=list)
+    """For the report."""
 
     def __post_init__(self) -> None:
         fakes = [node.meta.get("val") for node in self.body.graph.find_nodes(op="placeholder")]

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from penlight.converter import dims
 from penlight.converter.capture import dynamic, failures, guards
 from penlight.converter.capture.program import Captured, Weight, dissect
 from penlight.converter.capture.samples import Samples, as_tensor
 from penlight.converter.capture.wrapper import FlatModel, owner_of, signature_of
-from penlight.converter.constants import storage_key
+from penlight.converter.ir import dims
+from penlight.converter.ir.constants import storage_key
 from penlight.converter.scalars import expression_of
 from penlight.errors import CaptureError, PenlightError, Source, UsageError
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from penlight.converter import recurrent_op
+from penlight.converter.capture import recurrent_op
+from penlight.converter.capture.locations import WRAPPED
 from penlight.converter.capture.samples import Samples, flatten
-from penlight.converter.locations import WRAPPED
 from penlight.errors import CaptureError
 from penlight.runtime.structure import Structure
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from penlight.converter import builder, dims
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
-from penlight.converter.graph import Graph, TensorType, Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32, I8, I16, I32, I64, U8, DType
+from penlight.converter.ir.graph import Graph, TensorType, Value
 
 FLOAT = (F32,)
 NUMBERS = (F32, I32, I64)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.kernels.base import EVERY_TYPE, kernel
 
 

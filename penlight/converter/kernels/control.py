@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import BOOL
-from penlight.converter.graph import Graph, TensorType, Value
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import BOOL
+from penlight.converter.ir.graph import Graph, TensorType, Value
 from penlight.converter.kernels.base import EVERY_TYPE, NUMBERS, Builtin, Sizes, kernel
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from penlight.converter import dims
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.kernels.base import Builtin, Kernel, Sizes, always, kernel, lax
 from penlight.converter.kernels.pointwise import activate
 

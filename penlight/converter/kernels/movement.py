@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from penlight.converter import dims
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import BOOL, F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import BOOL, F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.kernels.base import (
     ALL_BUT_INT16,
     EVERY_TYPE,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import TensorType
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import TensorType
 from penlight.converter.kernels.base import Builtin, Kernel, Raw, Sizes, kernel, lax
 
 

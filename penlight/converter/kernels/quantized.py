@@ -1,16 +1,16 @@
-"""The mark that a PT2E model's quantize and dequantize pair becomes. `quantize.marks` turns it into integer ops."""
+"""What a PT2E quantize and dequantize pair becomes. `quantize.fake_quant` turns it into integer ops."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from penlight.converter.graph import Value
+from penlight.converter.ir.graph import Value
 from penlight.converter.kernels.base import Builtin, Layout, kernel, same_type
-from penlight.flatbuffer.splice import MARK
+from penlight.flatbuffer.splice import FAKE_QUANT
 
 
 def _spell(x: Value, **attrs: Any) -> Builtin:
-    return Builtin(MARK, (x,), attrs)
+    return Builtin(FAKE_QUANT, (x,), attrs)
 
 
 @kernel("fake_quant", shape=same_type, spell=_spell, layout=Layout.POINTWISE)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32, I32, DType
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32, I32, DType
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.kernels.base import (
     FLOAT,
     NUMBERS,

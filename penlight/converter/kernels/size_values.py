@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.dtypes import BOOL, I32, I64
-from penlight.converter.graph import TensorType
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.dtypes import BOOL, I32, I64
+from penlight.converter.ir.graph import TensorType
 from penlight.converter.kernels.base import Builtin, Sizes, kernel, same_type
 
 

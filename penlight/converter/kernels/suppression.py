@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from penlight.converter import dims
-from penlight.converter.dtypes import I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.kernels.base import Builtin, Sizes, kernel, lax
 
 

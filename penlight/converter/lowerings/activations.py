@@ -8,8 +8,8 @@ import torch
 
 from penlight.converter import kernels as k
 from penlight.converter import ops
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import elementary
 from penlight.converter.registry import lowers
 from penlight.errors import Unsupported

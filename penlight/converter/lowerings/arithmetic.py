@@ -11,8 +11,8 @@ import torch
 
 from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dtypes import BOOL, F32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import Operand, elementary, integers, ordering
 from penlight.converter.registry import lowers
 

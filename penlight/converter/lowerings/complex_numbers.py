@@ -9,7 +9,7 @@ import torch
 
 from penlight.converter import ops
 from penlight.converter.complex_values import Complex
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings import creation, shapes, statistics
 from penlight.converter.ops import elementary
 from penlight.converter.registry import linear, lowers, lowers_complex

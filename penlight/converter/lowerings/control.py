@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from penlight.converter import ops
-from penlight.converter.dtypes import I64
-from penlight.converter.graph import Value
+from penlight.converter.calls import Call
+from penlight.converter.ir.dtypes import I64
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import Operand
 from penlight.converter.registry import lowers
-
-if TYPE_CHECKING:
-    from penlight.converter.translate import Call
 
 aten = torch.ops.aten
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import builder, dims, ops
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import Operand, elementary, integers, matrices
 from penlight.converter.registry import lowers
 from penlight.errors import Unsupported

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.kernels.suppression import non_max_suppression
 from penlight.converter.ops import Operand
 from penlight.converter.ops.ordering import sort
 from penlight.converter.registry import lowers
-
-if TYPE_CHECKING:
-    pass
 
 aten = torch.ops.aten
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import dims, dtypes, ops
 from penlight.converter import kernels as k
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dtypes import BOOL, I32
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims, dtypes
+from penlight.converter.ir.dtypes import BOOL, I32
+from penlight.converter.ir.graph import Value
 from penlight.converter.lowerings.statistics import vector_norm
 from penlight.converter.ops import ordering
 from penlight.converter.registry import lowers

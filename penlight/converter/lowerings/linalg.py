@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import Operand, loops, matrices
 from penlight.converter.registry import lowers, refuses
 from penlight.errors import Unsupported

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from penlight.converter import builder, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.dtypes import I32, I64
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import builder
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.dtypes import I32, I64
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import Operand, ordering
 from penlight.converter.registry import lowers
 

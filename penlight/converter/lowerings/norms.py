@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Value
 from penlight.converter.lowerings.activations import TRAINING_ADVICE
 from penlight.converter.registry import lowers
 from penlight.errors import Unsupported

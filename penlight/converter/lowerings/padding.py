@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import Operand
 from penlight.converter.registry import lowers
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, dtypes, ops
 from penlight.converter import kernels as k
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims, dtypes
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.convolution import Ints, on_images, pad_images, per_axis
 from penlight.converter.lowerings.reductions import extreme, place_of_extreme
 from penlight.converter.registry import lowers

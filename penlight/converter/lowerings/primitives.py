@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from penlight.converter import ops
-from penlight.converter.dims import Dim
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import elementary
 from penlight.converter.registry import decomposes, lowers
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
-from penlight.converter.dtypes import BOOL, F32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import Operand, matrices
 from penlight.converter.registry import lowers, refuses
 from penlight.errors import Unsupported

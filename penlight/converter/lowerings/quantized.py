@@ -1,6 +1,6 @@
 """The quantize and dequantize ops that torchao's `convert_pt2e` leaves in a graph.
 
-A pair on an activation becomes one `fake_quant` mark. A weight is dequantized, so that it can be folded and re-laid
+A pair on an activation becomes one `fake_quant` op. A weight is dequantized, so that it can be folded and re-laid
 like any other, and its name says that it lies on a grid.
 """
 
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import builder, ops
 from penlight.converter import kernels as k
-from penlight.converter.constants import Constant, digest
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import builder
+from penlight.converter.ir.constants import Constant, digest
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 from penlight.converter.kernels.quantized import fake_quant
 from penlight.converter.ops import Operand
 from penlight.converter.registry import lowers
@@ -78,14 +79,14 @@ def _steps(x: Value, scale: Operand, zero_point: Operand, low: Operand, high: Op
 
 @lowers(*_op("quantize_per_tensor", "default", "tensor", "tensor2"))
 def quantize_per_tensor(x: Value, scale: Any, zero_point: Any, low: Any, high: Any, _: Any) -> Value:
-    """If a dequantize follows, it finds the mark and the rest is dropped."""
+    """If a dequantize follows, it finds the fake_quant and the rest is dropped."""
     known = x.constant is None and None not in (_number(low), _number(high))
     marked = _marked(x, scale, zero_point, _number(low), _number(high)) if known else None
     return _steps(x if marked is None else marked, scale, zero_point, low, high)
 
 
-def _mark_behind(integers: Value, scale: Any, zero_point: Any) -> Value | None:
-    """The mark that `quantize_per_tensor` made these integers from, if it did so with this scale."""
+def _fake_quant_behind(integers: Value, scale: Any, zero_point: Any) -> Value | None:
+    """The fake_quant that `quantize_per_tensor` made these integers from, if it did so with this scale."""
     value, operands = integers, {}
     for kernel in (k.cast, k.minimum, k.maximum, k.add, k.round_even, k.mul):
         if (node := value.made_by(kernel)) is None:
@@ -108,7 +109,7 @@ def _dequantized(integers: Value, scale: Operand, zero_point: Operand) -> Value:
 
 @lowers(*_op("dequantize_per_tensor", "default", "tensor", "tensor2"))
 def dequantize_per_tensor(x: Value, scale: Any, zero_point: Any, *_: Any, out_dtype: Any) -> Value:
-    marked = _mark_behind(x, scale, zero_point)
+    marked = _fake_quant_behind(x, scale, zero_point)
     return _dequantized(x, scale, zero_point) if marked is None else marked
 
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.calls import Call
+from penlight.converter.ir import dims
+from penlight.converter.ir.graph import Value
 from penlight.converter.lowerings.activations import TRAINING_ADVICE
 from penlight.converter.registry import lowers, refuses
 from penlight.errors import Unsupported
-
-if TYPE_CHECKING:
-    from penlight.converter.translate import Call
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ import torch
 from penlight.converter import kernels as k
 from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import elementary, loops
 from penlight.converter.registry import lowers
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.convolution import on_images
 from penlight.converter.registry import lowers
 from penlight.errors import Unsupported

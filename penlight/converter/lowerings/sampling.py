@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import dims, ops
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.resize import Taps, cubic_taps, linear_taps
 from penlight.converter.ops import loops
 from penlight.converter.registry import lowers

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.registry import lowers
 
 aten = torch.ops.aten

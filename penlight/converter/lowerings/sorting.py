@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32, I32, I64
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32, I32, I64
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.creation import linspace
 from penlight.converter.ops import Operand, ordering
 from penlight.converter.registry import lowers

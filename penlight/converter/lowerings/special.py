@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops import bessel, elementary, loops, special
 from penlight.converter.registry import lowers
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from penlight.converter import dims, ops
+from penlight.converter import ops
 from penlight.converter.calls import Call
 from penlight.converter.complex_values import Complex
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.convolution import conv
 from penlight.converter.lowerings.strided import unfold
 from penlight.converter.ops import Operand, fourier

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.lowerings.reductions import extreme
 from penlight.converter.ops import Operand, matrices
 from penlight.converter.registry import lowers

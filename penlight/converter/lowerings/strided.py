@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from penlight.converter import dims, ops
+from penlight.converter import ops
 from penlight.converter.calls import Call
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops import matrices
 from penlight.converter.registry import lowers
 from penlight.errors import Unsupported

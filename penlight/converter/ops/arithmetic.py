@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import BOOL, F32, DType
-from penlight.converter.graph import Value
+from penlight.converter.ir.dtypes import BOOL, F32, DType
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.values import Operand, as_value, cast, promote
 
 

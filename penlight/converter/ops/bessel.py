@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, special
 
 from penlight.converter import ops
-from penlight.converter.graph import Value
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.elementary import with_sign_of
 from penlight.converter.ops.fitting import fitted
 

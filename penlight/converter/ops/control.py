@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from penlight.converter import builder, dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, I32
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, I32
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.ops.arithmetic import minimum
 from penlight.converter.ops.indexing import take, update_slice
 from penlight.converter.ops.shapes import flip, narrow, reshape, unsqueeze

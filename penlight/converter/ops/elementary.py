@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.integers import bitcast
 
 _MANTISSA_BITS = 23

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from penlight.converter import ops
-from penlight.converter.graph import Value
+from penlight.converter.ir.graph import Value
 
 _DEGREE = 40
 _NEGLIGIBLE = 3e-8

@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from penlight.converter import dims, ops
+from penlight.converter import ops
 from penlight.converter.complex_values import Complex
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 
 DENSE_LENGTH = 512
 """Up to here a transform is one product with a stored matrix. Longer ones are split, to keep the file small."""

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from penlight.converter import builder, dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, I32, I64
-from penlight.converter.graph import Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, I32, I64
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.arithmetic import maximum, where
 from penlight.converter.ops.shapes import (
     along,

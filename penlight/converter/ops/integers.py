@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import BOOL, F32, I32, I64, DType
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import BOOL, F32, I32, I64, DType
+from penlight.converter.ir.graph import Value
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from penlight.converter import dims
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import I32
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.arithmetic import maximum, where
 from penlight.converter.ops.control import while_loop
 from penlight.converter.ops.indexing import take

@@ -9,11 +9,12 @@ import math
 
 import numpy as np
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.loops import for_each
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.reductions import reduce_sum
 from penlight.converter.ops.shapes import broadcast_to, squeeze, swapaxes, unsqueeze, with_rank
 from penlight.converter.ops.values import constant, full, promote

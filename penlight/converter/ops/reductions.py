@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from penlight.converter import dtypes
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import BOOL, F32, DType
-from penlight.converter.graph import Value
+from penlight.converter.ir import dtypes
+from penlight.converter.ir.dtypes import BOOL, F32, DType
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.shapes import moveaxis, positive_axis, reshape
 from penlight.converter.ops.values import cast, full
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.values import Operand, as_value, full, promote
 
 

@@ -6,8 +6,9 @@ import math
 
 import torch
 
-from penlight.converter import dims, ops
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.graph import Value
 from penlight.converter.ops.fitting import fitted
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)

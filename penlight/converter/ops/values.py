@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from penlight.converter import builder, dims
 from penlight.converter import kernels as k
-from penlight.converter.constants import Constant
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32, I32, I64, DType
-from penlight.converter.graph import Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.constants import Constant
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32, I32, I64, DType
+from penlight.converter.ir.graph import Value
 
 Operand: TypeAlias = Any
 """A Value, a Python number, a dim or a NumPy array."""

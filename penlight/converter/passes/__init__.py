@@ -5,22 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Iterator
 
-from penlight.converter.graph import Graph
-from penlight.converter.passes import (
-    activations,
-    algebra,
-    delegates,
-    fusion,
-    gpu,
-    limits,
-    micro,
-    movement,
-    products,
-    spelling,
-)
+from penlight.converter.ir.graph import Graph
+from penlight.converter.passes import activations, algebra, fusion, limits, movement, products, spelling
 from penlight.converter.passes.demand import compute_only_what_is_kept
 from penlight.converter.passes.layout import choose_layouts
 from penlight.converter.passes.rewrite import Rules, rewrite
+from penlight.converter.passes.targets import delegates, gpu, micro
 
 Pass = Callable[[Graph], Graph]
 

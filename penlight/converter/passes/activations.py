@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Node, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Node, Value
 from penlight.converter.passes.rewrite import Rules
 
 RULES = rule = Rules()

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Value
 from penlight.converter.passes.rewrite import Rules
 
 RULES = rule = Rules()

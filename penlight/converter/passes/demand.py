@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.layout import matching_groups
 from penlight.converter.passes.rewrite import Rebuilder, remake
 

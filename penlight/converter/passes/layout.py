@@ -12,12 +12,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from penlight import formula
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.rewrite import Rebuilder, remake
+from penlight.support import formula
 
 Order = tuple[int, ...]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import F32, I32, I64, lowest
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import F32, I32, I64, lowest
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.ops import integers, ordering
 from penlight.converter.passes.ranks import lower_rank
 from penlight.converter.passes.rewrite import MAX_ROUNDS, Rebuilder, Rules

@@ -6,11 +6,12 @@ import itertools
 
 import numpy as np
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import I32, I64
-from penlight.converter.graph import Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import I32, I64
+from penlight.converter.ir.graph import Value
 from penlight.converter.passes.layout import matching_groups
 from penlight.converter.passes.rewrite import Rules, sole_producer
 

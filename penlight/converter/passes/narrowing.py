@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from penlight.converter import dims, dtypes, ops
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import F32, I32, I64, DType
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims, dtypes
+from penlight.converter.ir.dtypes import F32, I32, I64, DType
+from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.rewrite import Rebuilder, remake
 
 Interval = tuple[float, float]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from penlight.converter import builder, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Shape
-from penlight.converter.dtypes import F32
-from penlight.converter.graph import Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import builder
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import F32
+from penlight.converter.ir.graph import Node, Value
 from penlight.converter.passes.fusion import is_finite, per_channel
 from penlight.converter.passes.layout import typical_size
 from penlight.converter.passes.rewrite import Rules, may_fold_into, readers, remake, sole_producer

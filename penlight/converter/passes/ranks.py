@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from penlight.converter import dims, ops
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim, Shape
-from penlight.converter.graph import Node, Value
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim, Shape
+from penlight.converter.ir.graph import Node, Value
 from penlight.converter.passes.rewrite import remake
 from penlight.errors import Unsupported
 

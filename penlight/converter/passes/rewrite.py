@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from penlight.converter import builder, dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.graph import Graph, Node, Value
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.graph import Graph, Node, Value
 
 MAX_ROUNDS = 12
 _LARGEST_FOLDED_WEIGHT = 1 << 25

@@ -6,8 +6,8 @@ from typing import Any
 
 from penlight.converter import kernels as k
 from penlight.converter import ops
-from penlight.converter.dims import Shape
-from penlight.converter.graph import Value
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.graph import Value
 from penlight.converter.passes.movement import merge_reshapes
 from penlight.converter.passes.rewrite import Rules, remake, sole_producer
 

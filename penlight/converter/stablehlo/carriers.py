@@ -13,11 +13,11 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.constants import Constant
-from penlight.converter.dtypes import I32
-from penlight.converter.graph import Graph, Node, TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.constants import Constant
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.stablehlo.captures import isolate_captures
 from penlight.converter.stablehlo.emitter import Emitter, literal, new_context, tensor_type, to_vhlo
 from penlight.flatbuffer.barriers import BARRIER

@@ -15,15 +15,15 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from penlight import formula
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL, F32, DType
-from penlight.converter.graph import Graph, Node, TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL, F32, DType
+from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.kernels.composite import closed, composite
 from penlight.errors import Source
-from penlight.formula import Formula
+from penlight.support import formula
+from penlight.support.formula import Formula
 
 VHLO_VERSION = "1.10.0"
 

@@ -13,10 +13,10 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dtypes import BOOL, I32
-from penlight.converter.graph import Graph, Node, TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dtypes import BOOL, I32
+from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.stablehlo.emitter import Emitter, attribute, literal, new_context, tensor_type
 from penlight.converter.stablehlo.references import Reference, trace_reference
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import chlo
 
-from penlight.converter import dims
 from penlight.converter import kernels as k
-from penlight.converter.dims import Dim
-from penlight.converter.dtypes import BOOL
-from penlight.converter.graph import TensorType, Value
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import BOOL
+from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.stablehlo.emitter import new_context, to_bytecode
-from penlight.quiet import captured_native_stderr, import_quietly
+from penlight.support.quiet import captured_native_stderr, import_quietly
 
 
 class Reference(NamedTuple):

@@ -1,0 +1,1 @@
+"""The route from a model, a bundle or a file to a finished and verified file."""

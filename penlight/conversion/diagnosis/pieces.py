@@ -1,0 +1,66 @@
+"""Parts of a kernel graph as programs of their own, and the search for the part that fails."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from penlight.conversion.assemble import assemble
+from penlight.conversion.lowered import MlirLowered
+from penlight.converter.ir import dims
+from penlight.converter.ir.graph import Graph, Value
+from penlight.converter.lower import Program, describe_shape
+from penlight.converter.passes.rewrite import Rebuilder
+from penlight.runtime.edge_model import EdgeModel
+from penlight.runtime.interface import DEFAULT_SIGNATURE, Interface, TensorInfo
+from penlight.runtime.structure import Structure
+
+
+def tuple_of(count: int) -> Structure:
+    return Structure("tuple", dict.fromkeys(range(count), Structure("tensor")))
+
+
+def as_program(graph: Graph, sample_sizes: Mapping[str, int]) -> Program:
+    def infos(values: Sequence[Value], prefix: str) -> list[TensorInfo]:
+        return [TensorInfo(f"{prefix}{i}", describe_shape(v), v.dtype.name, v.dtype.name) for i, v in enumerate(values)]
+
+    inputs, outputs = infos(graph.inputs, "x"), infos(graph.outputs, "y")
+    names = [info.name for info in inputs]
+    arguments = Structure("dict", dict.fromkeys(names, Structure("tensor")))
+    interface = Interface(DEFAULT_SIGNATURE, inputs, outputs, names, arguments, tuple_of(len(outputs)))
+    return Program(graph, interface, [], dict(sample_sizes))
+
+
+def run(lowered: MlirLowered, arrays: Sequence[np.ndarray], *, in_tensorflow: bool = False) -> list[np.ndarray]:
+    interface = lowered._program.interface
+    inputs = {info.name: np.asarray(x, info.dtype, order="C") for info, x in zip(interface.inputs, arrays, strict=True)}
+    outputs = (
+        lowered._run(inputs) if in_tensorflow else EdgeModel(*assemble([lowered])).executable.run(interface, inputs)
+    )
+    return [outputs[info.name] for info in interface.outputs]
+
+
+def section(graph: Graph, start: int, stop: int) -> Graph:
+    """Some of the nodes. What they read from the others becomes an input, and what those read an output."""
+    inner = Graph([], graph.nodes[start:stop])
+    defined = {value for node in inner.walk() for value in node.results}
+    defined.update(value for node in inner.walk() for region in node.regions for value in region.inputs)
+    sized = [value for value in graph.inputs if not dims.is_static(value.shape)]
+    inner.inputs = [v for v in dict.fromkeys([*sized, *inner.reads()]) if v.constant is None and v not in defined]
+    needed = set(Graph([], graph.nodes[stop:], graph.outputs).reads())
+    inner.outputs = [value for node in inner.nodes for value in node.results if value in needed]
+    return Rebuilder().run(inner, [Value(*value.type) for value in inner.inputs])
+
+
+def smallest_failing(graph: Graph, fails: Callable[[Graph], bool]) -> Graph | None:
+    """A short run of nodes that fails by itself. None if the whole does not fail again, or if even nothing does."""
+    count, nothing = len(graph.nodes), Value((1,), np.dtype(np.float32))
+    if not count or not fails(section(graph, 0, count)) or fails(Graph([nothing], [], [nothing])):
+        return None
+    stop = bisect.bisect_left(range(count), True, 1, key=lambda n: fails(section(graph, 0, n)))
+    if fails(last := section(graph, stop - 1, stop)):
+        return last
+    start = bisect.bisect_left(range(stop), True, 1, key=lambda n: not fails(section(graph, n, stop))) - 1
+    return section(graph, start, stop)

@@ -1,0 +1,1 @@
+"""The kernel graph: its values, sizes, types and constants, and the builder."""

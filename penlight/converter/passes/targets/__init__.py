@@ -1,0 +1,1 @@
+"""The rules that fit a graph to one runtime."""

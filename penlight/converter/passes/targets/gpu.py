@@ -1,0 +1,207 @@
+"""For `target="gpu"`: spellings that the GPU accelerator takes and computes rightly, and a refusal of the rest.
+
+The accelerator accepts several ops on fewer than four axes and then gives wrong numbers, so those get four.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from penlight.converter import kernels as k
+from penlight.converter import ops
+from penlight.converter.ir import dims
+from penlight.converter.ir.dims import Shape
+from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.graph import Graph, Node, Value
+from penlight.converter.passes.algebra import POINTWISE
+from penlight.converter.passes.rewrite import Rebuilder, Rules
+from penlight.errors import Problem, UnsupportedOpsError
+from penlight.targets import gpu
+
+RULES = rule = Rules()
+"""Before the ranks are fitted."""
+FOUR_AXES = four_axes = Rules()
+"""After."""
+
+MAX_BUFFER_BYTES = 1 << 27
+"""All that WebGPU and Vulkan promise. The accelerator refuses a weight that its GPU cannot hold in one buffer."""
+_ALIGNMENT = 32
+"""The accelerator pads a weight's axes, and int4 needs whole blocks."""
+
+
+@rule(k.arg_min)
+def smallest_as_largest(x: Value, *, axis: int) -> Value:
+    return k.arg_max(-ops.cast(x, F32), axis=axis)
+
+
+@rule(k.transpose_conv)
+def unfuse_activation(*operands: Value, activation: str, **attrs: Any) -> Value | None:
+    """A fused activation needs a version of the op that the accelerator lacks."""
+    return None if activation == "NONE" else k.KERNELS[activation.lower()](k.transpose_conv(*operands, **attrs))
+
+
+@rule(k.conv_2d)
+def split_groups(x: Value, weight: Value, bias: Value, **attrs: Any) -> Value | None:
+    """Groups are computed wrongly unless their channels come in fours."""
+    groups = x.shape[3] // weight.shape[3]
+    if groups == 1 or weight.shape[3] % 4 == (weight.shape[0] // groups) % 4 == 0:
+        return None
+    parts = zip(ops.chunk(x, 3, groups), ops.chunk(weight, 0, groups), ops.chunk(bias, 0, groups), strict=True)
+    return ops.concatenate([k.conv_2d(*part, **attrs) for part in parts], 3)
+
+
+@rule(k.batch_matmul)
+def align_product(a: Value, b: Value, *, adj_x: bool, adj_y: bool) -> Value | None:
+    """Batches are broadcast wrongly, and a constant must come second."""
+    if a.constant is not None and b.constant is None:
+        return ops.swapaxes(k.batch_matmul(b, a, adj_x=not adj_y, adj_y=not adj_x), -1, -2)
+    if a.shape[:-2] == b.shape[:-2]:
+        return None
+    batch = dims.broadcast(a.shape[:-2], b.shape[:-2])
+    a, b = (ops.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return k.batch_matmul(a, b, adj_x=adj_x, adj_y=adj_y) if dims.is_static(batch) else None
+
+
+@rule(k.gather)
+def gather_without_batches(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value | None:
+    if batch_dims == 0 or batch_dims != axis:
+        return None
+    rows = ops.arange(dims.product(x.shape[:axis])) * x.shape[axis]
+    places = indices + ops.reshape(rows, x.shape[:axis] + (1,) * (indices.rank - axis))
+    return ops.take(ops.flatten(x, 0, axis), places, 0)
+
+
+def _column_blocks(table: Value) -> list[int] | None:
+    """The widths to cut a matrix into, if it is too large for one buffer. Both rules below cut tied weights alike."""
+    if table.constant is None or table.rank != 2 or table.dtype != F32 or 4 * table.size <= MAX_BUFFER_BYTES:
+        return None
+    rows, columns = table.shape
+    width = MAX_BUFFER_BYTES // (4 * (rows + -rows % _ALIGNMENT)) // _ALIGNMENT * _ALIGNMENT
+    return [min(width, columns - start) for start in range(0, columns, width)] if 0 < width < columns else None
+
+
+@rule(k.gather)
+def split_large_table(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value | None:
+    if axis or not (widths := _column_blocks(x)):
+        return None
+    return ops.concatenate([k.gather(part, indices, axis=0) for part in ops.split(x, 1, widths)], -1)
+
+
+@rule(k.fully_connected)
+def split_large_weight(x: Value, weight: Value, bias: Value, *, activation: str) -> Value | None:
+    if not (widths := _column_blocks(weight)):
+        return None
+    biases = [bias, *[ops.zero_bias(weight.shape[0])] * (len(widths) - 1)]
+    *parts, last = map(k.fully_connected, ops.split(x, -1, widths), ops.split(weight, 1, widths), biases)
+    return k.add(functools.reduce(k.add, parts), last, activation=activation)
+
+
+@rule(k.select)
+def fill_out_choices(mask: Value, a: Value, b: Value) -> Value | None:
+    """Each choice must have the result's shape, or be a constant of rank 0."""
+    shape = dims.broadcast(mask.shape, a.shape, b.shape)
+    choices = [ops.broadcast_to(x, shape) if x.scalar() is None else ops.reshape(x, ()) for x in (a, b)]
+    return None if choices == [a, b] else ops.reshape(k.select(mask, *choices), shape)
+
+
+@rule(k.dynamic_slice)
+def slice_as_gather(x: Value, begin: Value, *, size: Shape) -> Value:
+    for axis, count in enumerate(size):
+        x = x if count == x.shape[axis] else ops.take(x, ops.arange(count) + ops.narrow(begin, 0, axis, 1), axis)
+    return x
+
+
+def _lifted(x: Value) -> Value:
+    return ops.with_rank(x, gpu.MAX_RANK)
+
+
+@four_axes(*POINTWISE)
+def lift_pointwise(kernel: k.Kernel, *operands: Value, **attrs: Any) -> Value | None:
+    """Constants are read wrongly below four axes, and also when only they have a batch."""
+    shape = dims.broadcast(*(x.shape for x in operands))
+    constants = [x for x in operands if x.constant is not None and x.size != 1]
+    if len(shape) == gpu.MAX_RANK and any(x.rank == gpu.MAX_RANK and x.shape[0] != 1 for x in constants):
+        short = [x.constant is None and _lifted(x).shape[0] == 1 for x in operands]
+        if not any(short):
+            return None
+        return kernel(
+            *(
+                ops.concatenate([_lifted(x)] * shape[0], 0) if grow else x
+                for x, grow in zip(operands, short, strict=True)
+            ),
+            **attrs,
+        )
+    plain_vectors = (
+        len(shape) > 1
+        and all(x.size == x.shape[-1] for x in constants)
+        and all(x.shape == shape for x in operands if x.constant is None)
+    )
+    if len(shape) >= gpu.MAX_RANK or ((not constants or plain_vectors) and all(x.rank or x.constant for x in operands)):
+        return None
+    return ops.reshape(kernel(*(x if x.scalar() is not None else _lifted(x) for x in operands), **attrs), shape)
+
+
+@four_axes(k.pad, k.mirror_pad, k.cumsum, k.arg_max, k.softmax)
+def lift_along_axes(kernel: k.Kernel, x: Value, *rest: Value, **attrs: Any) -> Value | None:
+    added = gpu.MAX_RANK - x.rank
+    if added <= 0 or (kernel is k.softmax and x.rank > 1):
+        return None
+    moved = {name: value + added if name == "axis" else (0,) * added + value for name, value in attrs.items()}
+    result = kernel(_lifted(x), *rest, **moved)
+    return ops.reshape(result, result.shape[added:])
+
+
+def _operand(x: Value | k.Sizes) -> gpu.Operand:
+    if isinstance(x, Value):
+        return gpu.Operand(x.rank, x.dtype.name, x.constant is not None)
+    return gpu.Operand(1, "int32", dims.is_static(x.values))
+
+
+def refuse_the_rest(graph: Graph) -> Graph:
+    problems = []
+    for node in graph.walk():
+        name, operands, _ = node.kernel.builtin(node.operands, node.attrs)
+        reason = gpu.obstacle(name.upper(), [*map(_operand, operands)], [*map(_operand, node.results)])
+        if reason and dims.symbols(tuple(node.attrs.values())):
+            problems.append(
+                Problem(
+                    node.source, "The GPU accelerator needs fixed sizes here. Leave out dynamic_shapes, or specialize."
+                )
+            )
+        elif reason:
+            problems.append(
+                Problem(node.source, f'The GPU accelerator {reason}. Do this step in the app, or use target="cpu".')
+            )
+    if problems:
+        raise UnsupportedOpsError(problems)
+    return graph
+
+
+def _copy(x: Value) -> Value:
+    """A copy that the converter does not see through."""
+    return _copy(ops.cast(x, F32)) > 0 if x.dtype == BOOL else k.mul(x, ops.constant(1, x.dtype))
+
+
+class _EqualRanks(Rebuilder):
+    def visit(self, node: Node) -> None:
+        operands = [self.read(operand) for operand in node.operands]
+        if node.kernel.layout is k.Layout.POINTWISE and sum(x.size != 1 for x in operands) > 1:
+            operands = [x if x.constant else self._widened(x, node.result.rank) for x in operands]
+        self.define(node, self.copy(node, operands))
+
+    def _widened(self, x: Value, rank: int) -> Value:
+        node = x.made_by(k.reshape)
+        source = node.operands[0] if node else x
+        if source.rank >= rank or (1,) * (x.rank - source.rank) + source.shape != x.shape:
+            return ops.with_rank(x, rank)
+        return _copy(ops.with_rank(source, rank))  # or the converter drops the reshape as redundant
+
+    def output(self, value: Value, nested: bool) -> Value:
+        """An output that is just an input would come back empty."""
+        return _copy(value) if value.node is None and value.constant is None else self.read(value)
+
+
+def equalize_ranks(graph: Graph) -> Graph:
+    """The accelerator takes a tensor's first axis for the batch, so it broadcasts wrongly between ranks."""
+    return _EqualRanks().run(graph)

@@ -1,0 +1,75 @@
+"""Gives the translator a graph's inputs, weights and state, and collects its outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from penlight.converter import ops
+from penlight.converter.capture import Captured
+from penlight.converter.capture.program import Weight
+from penlight.converter.ir import builder, dims, dtypes
+from penlight.converter.ir.constants import storage_key
+from penlight.converter.ir.graph import Graph, Value
+from penlight.converter.options import Options
+from penlight.converter.passes.rewrite import prune
+from penlight.converter.scalars import Scalars
+from penlight.converter.translation.translate import Translator
+from penlight.errors import Unsupported, UnsupportedOpsError, UsageError
+
+
+def _file_dtype(tensor: torch.Tensor, name: str) -> dtypes.DType:
+    try:
+        return dtypes.from_torch(tensor.dtype)
+    except Unsupported as refusal:
+        hint = " Pass complex numbers through torch.view_as_real." if tensor.is_complex() else ""
+        raise UsageError(f"{name} cannot be in the file. {refusal}{hint}") from None
+
+
+def build_graph(
+    captured: Captured, name: str, state: Mapping[str, Weight], options: Options
+) -> tuple[Graph, dict[str, bool]]:
+    """The kernel graph, and for the key of each piece of state that it takes, whether it writes it too."""
+    scalars = Scalars(captured.sizes.meanings)
+    inputs = [
+        Value([scalars.dim(size) for size in fake.shape], _file_dtype(fake, f"Input {label!r}"))
+        for fake, label in zip(captured.inputs, captured.samples.input_names(), strict=True)
+    ]
+    used = [bool(node.users) for node in captured.body.graph.find_nodes(op="placeholder")]
+    keys = [storage_key(feed.tensor) if isinstance(feed, Weight) else None for feed in captured.feeds]
+    updates = {keys[place]: output for place, output in captured.updates.items() if keys[place]}
+    touched = {*itertools.compress(keys, used), *updates}
+    variables = {
+        key: Value(weight.tensor.shape, _file_dtype(weight.tensor, f"Buffer {weight.name!r}"))
+        for key, weight in state.items()
+        if key in touched
+    }
+    with builder.building([*inputs, *variables.values()]) as target:
+        translator = Translator(scalars, captured.fake_mode, options)
+
+        def feed_value(feed: Any, key: str | None, is_used: bool) -> Any:
+            if isinstance(feed, int):
+                empty = 0 in inputs[feed].shape and dims.is_static(inputs[feed].shape)
+                return ops.full_like(inputs[feed], 0) if empty else inputs[feed]
+            if not isinstance(feed, Weight):
+                return feed[0]
+            if key in variables:
+                return variables[key]
+            return translator.constant(feed.tensor, feed.name) if is_used else None
+
+        outputs = translator.run(captured.body, list(map(feed_value, captured.feeds, keys, used)))
+        if translator.problems:
+            raise UnsupportedOpsError(translator.problems, name)
+        target.graph.outputs = [
+            *(translator.tensor(outputs[index]) for index in captured.results),
+            *(outputs[index] for index in captured.mutated_inputs().values()),
+            *(
+                ops.cast(ops.broadcast_to(outputs[updates[key]], v.shape), v.dtype)
+                for key, v in variables.items()
+                if key in updates
+            ),
+        ]
+    return prune(target.graph), {key: key in updates for key in variables}

@@ -1,0 +1,147 @@
+"""`Recipe`: which scheme each layer gets, and how much accuracy may be lost."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from penlight.errors import ModelFileError, UsageError
+from penlight.support.files import atomic_file
+
+SCHEMES = ("fp16", "dynamic_int8", "weight_int8", "int4", "int8", "int16x8")
+FLOAT = "float"
+ACTIVATION_BITS = {"int8": 8, "int16x8": 16}
+"""The static schemes, which quantize activations too."""
+
+FORMAT, FORMAT_VERSION = "penlight-recipe", 1
+
+
+def _check_scheme(scheme: Any, place: str) -> None:
+    if scheme not in (*SCHEMES, FLOAT):
+        raise UsageError(f"{place} must be one of {', '.join((*SCHEMES, FLOAT))}, but is {scheme!r}.")
+
+
+def _pattern(key: Any) -> str:
+    if not isinstance(key, str | type):
+        raise UsageError(f"A key of layers must be a module path or a module class, but is a {type(key).__name__}.")
+    return key if isinstance(key, str) else key.__name__
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to quantize a model. docs/quantization.md helps to choose."""
+
+    scheme: str
+    """For every layer that `layers` does not name."""
+    layers: Mapping[Any, str] = field(default_factory=dict)
+    """A scheme or "float" by module path (with `*`), module class or TFLite op name. The last match wins."""
+    _: KW_ONLY
+    block_size: int = 32
+    """How many `int4` weights share a scale."""
+    io: str | None = None
+    """"float" or "integer" inputs and outputs. By default they are integers only under `integer_only`."""
+    integer_only: bool = False
+    """Leaves no float tensor in the file, or fails with the ops that prevent it."""
+    sparse: bool = False
+    """Stores pruned weights in TFLite's sparse format, where that is smaller."""
+    min_cosine: float | None = None
+    """The accuracy budget: layers are raised to a higher precision until every output reaches this."""
+    metric: Callable[[Any, Any], float] | None = None
+    """Your own budget: scores the float result and the quantized result of one sample. Higher is better."""
+    min_score: float | None = None
+    """The least mean of `metric`."""
+    rank_layers: bool = False
+    """Measures each layer's share of the loss, for the report."""
+    raised: Mapping[str, str] = field(default_factory=dict)
+    """What a budget chose: a scheme for the ops of exactly these layers, without their submodules."""
+
+    def __post_init__(self) -> None:
+        _check_scheme(self.scheme, "The scheme")
+        for name in ("layers", "raised"):
+            rules = getattr(self, name)
+            if not isinstance(rules, Mapping):
+                raise UsageError(f'{name} must be a dict such as {{"head": "float"}}, but is {rules!r}.')
+            object.__setattr__(self, name, {_pattern(key): scheme for key, scheme in rules.items()})
+            for key, scheme in getattr(self, name).items():
+                _check_scheme(scheme, f"The scheme for {key!r}")
+        if type(self.block_size) is not int or self.block_size <= 0 or self.block_size % 32:
+            raise UsageError(f"block_size must be a positive multiple of 32, but is {self.block_size!r}.")
+        self._check_integers()
+        self._check_budget()
+
+    def _check_integers(self) -> None:
+        if self.io not in (None, "float", "integer"):
+            raise UsageError(f'io must be "float" or "integer", but is {self.io!r}.')
+        if self.integer_only and self.io == "float":
+            raise UsageError('integer_only=True leaves no float tensor, so it cannot go with io="float".')
+        if self.integer_only and (others := sorted(self.schemes - ACTIVATION_BITS.keys())):
+            raise UsageError(f'integer_only=True allows only "int8" and "int16x8", but {others[0]!r} is asked for.')
+        if self.io == "integer" and self.scheme not in ACTIVATION_BITS:
+            raise UsageError(f'io="integer" needs the scheme "int8" or "int16x8", but it is {self.scheme!r}.')
+
+    def _check_budget(self) -> None:
+        if self.min_cosine is not None and not (isinstance(self.min_cosine, int | float) and 0 < self.min_cosine <= 1):
+            raise UsageError(f"min_cosine must be above 0 and at most 1, but is {self.min_cosine!r}.")
+        if (self.metric, self.min_score) != (None, None) and not (
+            callable(self.metric) and isinstance(self.min_score, int | float)
+        ):
+            raise UsageError("Give both metric, a function of (expected, actual), and min_score, a number.")
+
+    @property
+    def schemes(self) -> set[str]:
+        return {self.scheme, *self.layers.values(), *self.raised.values()}
+
+    @property
+    def is_static(self) -> bool:
+        return not self.schemes.isdisjoint(ACTIVATION_BITS)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.min_cosine is not None or self.metric is not None
+
+    @property
+    def integer_io(self) -> bool:
+        return self.integer_only or self.io == "integer"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the recipe as JSON."""
+        if self.metric is not None:
+            raise UsageError("A metric is code and cannot be saved. Save report.quantization.recipe, which it chose.")
+        settings = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        del settings["metric"], settings["min_score"]
+        with atomic_file(path) as file:
+            file.write(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **settings}, indent=2).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Recipe:
+        try:
+            settings = dict(json.loads(Path(path).expanduser().read_bytes()))
+            kind, version = settings.pop("format"), int(settings.pop("version"))
+        except (ValueError, TypeError, KeyError):
+            kind = None
+        if kind != FORMAT:
+            raise ModelFileError(f"{path} is not a Penlight recipe. Write one with Recipe(...).save(path).")
+        if version > FORMAT_VERSION:
+            raise ModelFileError(f"{path} was written by a newer Penlight (format {version}). Upgrade Penlight.")
+        try:
+            return cls(**settings)
+        except (TypeError, UsageError) as error:
+            raise ModelFileError(f"{path} is not a valid recipe: {error}") from error
+
+
+def as_recipe(quantize: Any, calibration: Any, integer_only: bool = False) -> Recipe:
+    """The recipe that the arguments of `convert` stand for. It refuses what is sure to fail, before any work."""
+    if not isinstance(quantize, str | Recipe):
+        raise UsageError(f"quantize must be a Recipe or one of {', '.join(SCHEMES)}, but is {quantize!r}.")
+    recipe = Recipe(quantize) if isinstance(quantize, str) else quantize
+    if recipe.is_static and calibration is None:
+        raise UsageError(
+            "A static scheme measures the range of every activation, so it needs calibration=: an iterable of "
+            'real inputs, such as a DataLoader. "dynamic_int8" needs none.'
+        )
+    return dataclasses.replace(recipe, integer_only=True) if integer_only else recipe
