@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from penlight.converter.capture import recurrent_op
 from penlight.converter.capture.locations import WRAPPED
 from penlight.converter.capture.samples import Samples, flatten
+from penlight.converter.capture.stand_ins import stand_ins
 from penlight.errors import CaptureError
 from penlight.runtime.structure import Structure
 
@@ -102,12 +102,11 @@ class FlatModel(nn.Module):
         # Closures, so that torch.export neither inspects these nor undoes what a trace records in them.
         seen: dict[str, Any] = {}
         attributes = list(tensor_attributes(owner))
-        recurrent = any(isinstance(module, nn.RNNBase) for module in owner.modules())
 
         def run(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
             before = [getattr(module, name, None) for _, module, name, _ in attributes]
             buffers = {path: (module, dict(_buffers_of(module))) for path, module in owner.named_modules()}
-            with recurrent_op.StandIn() if recurrent else contextlib.nullcontext():
+            with stand_ins(owner, tensors):
                 result = samples.call(model, tensors)
             seen["result"], outputs = flatten(result, "outputs")
             seen["reassigned"] = {
