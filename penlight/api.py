@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from penlight.conversion import route
-from penlight.conversion.lowered import MlirLowered
-from penlight.conversion.route import Request
+from penlight.conversion.from_torch import Request, TorchConversion
+from penlight.conversion.lowered import MlirLowered, convert_lowered
+from penlight.conversion.portable_module import PortableModule
+from penlight.conversion.route import Settings
+from penlight.converter.capture.samples import as_arguments
 from penlight.converter.options import Options
 from penlight.errors import UsageError
 from penlight.recipe import Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import DEFAULT_SIGNATURE
 from penlight.runtime.report import Parity
+from penlight.tf_integration import client
 
 
 class Converter:
@@ -38,6 +42,8 @@ class Converter:
         """Adds a signature. Weights and state that it shares with the others are stored once."""
         if not isinstance(name, str) or not name:
             raise UsageError("A signature needs a name first: signature(name, module, sample_args).")
+        if isinstance(module, MlirLowered):
+            raise UsageError("An MlirLowered becomes a file of its own. Give signature() the model that it came from.")
         if any(request.name == name for request in self._requests):
             raise UsageError(f"There is a signature named {name!r} already. Choose another name.")
         self._requests.append(
@@ -67,6 +73,16 @@ class Converter:
         `quantize` is a scheme's name or a `Recipe`, and `calibration` an iterable of samples, or a dict of them by
         signature. `options` are the fields of `Options`, such as `target` and `enable_x64`.
         """
+        if quantize is None and (calibration is not None or integer_only):
+            raise UsageError('calibration and integer_only go with a scheme. Add quantize="int8".')
+        recipe = None if quantize is None else as_recipe(quantize, calibration, integer_only)
+        settings = Settings(recipe, calibration, verify, rtol, atol)
+        if isinstance(module, MlirLowered) and not self._requests:
+            if options or (dynamic_shapes, input_names, output_names) != (None, None, None):
+                raise UsageError(
+                    "An MlirLowered has its shapes, names and options already. Give them where it is made."
+                )
+            return convert_lowered(module, *as_arguments(sample_args, sample_kwargs), settings)
         whole = Converter(self._requests)
         if module is not None or not self._requests:
             whole.signature(
@@ -82,14 +98,9 @@ class Converter:
             raise UsageError(
                 "dynamic_shapes, input_names and output_names belong to a signature. Pass them to signature()."
             )
-        if quantize is None and (calibration is not None or integer_only):
-            raise UsageError('calibration and integer_only go with a scheme. Add quantize="int8".')
-        recipe = None if quantize is None else as_recipe(quantize, calibration, integer_only)
-        if recipe is None:
-            return route.convert(whole._requests, Options.of(options), verify, rtol, atol)
-        from penlight.conversion.quantizing import convert_quantized
-
-        return convert_quantized(whole._requests, Options.of(options), recipe, calibration, verify, rtol, atol)
+        client.start()
+        chosen = dataclasses.replace(Options.of(options), quantizing=recipe is not None)
+        return TorchConversion(whole._requests, chosen).run(settings)
 
 
 def signature(
@@ -113,7 +124,7 @@ def convert(
     verify: bool = True,
     **options: Any,
 ) -> EdgeModel:
-    """Converts a module, a function or an ExportedProgram, and checks the file against PyTorch on the samples.
+    """Converts a module, a function, an ExportedProgram or an MlirLowered, and checks the file on the samples.
 
     `options` are the other keywords of `Converter.convert`.
     """
@@ -133,9 +144,8 @@ def lower(
 ) -> MlirLowered:
     """The first half of `convert`, with the same options but for those of verification."""
     request, settings = _single(module, sample_args, sample_kwargs, options)
-    (lowered,) = route.Conversion([request], settings).lowered
-    lowered._detach()
-    return lowered
+    (program,) = TorchConversion([request], settings).programs
+    return MlirLowered(PortableModule.of(program).detached(), settings)
 
 
 def exported_program_to_mlir(exported_program: ExportedProgram, **options: Any) -> MlirLowered:
@@ -160,4 +170,6 @@ def compare(
 
     Where TensorFlow differs from PyTorch a lowering is at fault. Where only LiteRT does, the converter or runtime is.
     """
-    return route.compare(*_single(module, sample_args, sample_kwargs, options), rtol, atol)
+    client.start()
+    request, settings = _single(module, sample_args, sample_kwargs, options)
+    return TorchConversion([request], settings).compare(Settings(rtol=rtol, atol=atol))

@@ -13,8 +13,9 @@ _HOW = (
     '  torch.export.save(torch.export.export(model.eval(), sample_args), "model.pt2")\n'
     "Or give file.py:name, where name is the model or a function that returns it."
 )
-_FORMS = "SOURCE is a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder."
+_FORMS = "SOURCE is a .pt2 file, file.py:name, package.module:name, a Hugging Face id or folder, or StableHLO."
 _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".py", ".tflite", ".onnx", ".ckpt", ".bin", ".safetensors", ".pkl")
+_MLIR_SUFFIXES = (".mlir", ".mlirbc", ".stablehlo", ".vhlo")
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 
 
@@ -39,6 +40,8 @@ def _kind_of_file(source: str, path: Path) -> str:
         return "pt2"
     if start[4:8] == b"TFL3":
         return "tflite"
+    if start.startswith(b"ML\xefR") or path.suffix.lower() in _MLIR_SUFFIXES:
+        return "stablehlo"
     if any(name.endswith("constants.pkl") for name in members):
         raise UsageError(f"{source} is TorchScript, which Penlight never loads. {_HOW}")
     if any(name.endswith(".pkl") for name in members) or re.match(rb"\x80[\x02-\x05]", start):
@@ -61,7 +64,7 @@ def _kind_of_folder(source: str, path: Path) -> str:
 
 
 def kind_of(source: str) -> str:
-    """One of pt2, code, hub, tflite and bundle."""
+    """One of pt2, code, hub, tflite, bundle and stablehlo."""
     path = Path(source).expanduser()
     if source and path.is_dir():
         return _kind_of_folder(source, path)
@@ -73,6 +76,6 @@ def kind_of(source: str) -> str:
         return "code"
     if re.fullmatch(f"{_DOTTED}:{_DOTTED}", source):
         return "code"
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and path.suffix not in _FILE_SUFFIXES:
+    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and path.suffix not in _FILE_SUFFIXES + _MLIR_SUFFIXES:
         return "hub"
     raise UsageError(f"{source!r} does not exist. {_FORMS}")

@@ -2,135 +2,159 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import hashlib
 import json
 import os
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from penlight.conversion.stored_graph import decode_graph, encode_graph
-from penlight.converter.capture.samples import unique
+from penlight.conversion.portable_module import PortableModule, Weights
+from penlight.conversion.stored_graph import decode_graph
+from penlight.converter import kernels as k
 from penlight.converter.ir.constants import Constant
-from penlight.converter.ir.graph import Graph, TensorType
+from penlight.converter.ir.graph import Graph, Node, TensorType
 from penlight.converter.lower import Program, State
 from penlight.converter.options import Options
-from penlight.errors import ModelFileError
+from penlight.converter.passes.rewrite import Rebuilder, remake
+from penlight.converter.stablehlo import modules
+from penlight.errors import ModelFileError, UnsupportedOpsError
 from penlight.runtime.interface import Interface
 from penlight.support.files import atomic_folder
 from penlight.support.version import __version__
 
-if TYPE_CHECKING:
-    from penlight.conversion.lowered import MlirLowered
-
-FORMAT_VERSION = 1
-MANIFEST, MODULE, WEIGHTS, KERNELS = "signatures.json", "module.vhlo", "weights.safetensors", "kernels.json"
-
-
-@dataclass
-class Bundle:
-    program: Program
-    options: Options
-    graph: Graph
-    """The program's graph, fitted to the target."""
-    vhlo: bytes
+FORMAT_VERSION = 2
+MANIFEST, MODULE, WEIGHTS = "signatures.json", "module.vhlo", "weights.safetensors"
+KERNELS = "kernels.json"
+"""Version 1 kept the kernel graph beside the module."""
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _signatures(lowered: MlirLowered) -> dict[str, Any]:
-    """For readers other than Penlight: what `main` takes and returns."""
-
-    def describe(entry: Any) -> dict[str, Any]:
-        role = dataclasses.asdict(entry.input_spec) if entry.input_spec else {}
-        return {**role, "shape": entry.shape, "dtype": str(entry.dtype).removeprefix("torch.")}
-
-    return {"inputs": [*map(describe, lowered.input_signature)], "outputs": [*map(describe, lowered.output_signature)]}
-
-
-def save_bundle(lowered: MlirLowered, folder: str | os.PathLike[str]) -> None:
-    program, edited = lowered._program, lowered._constants()
-    stored = {name: constant for name, (_, constant) in lowered._parameters.items()}
-    names = {constant.key: name for name, constant in reversed(stored.items())}
-    origins: dict[str, int] = {}
-
-    def describe(constant: Constant, name: str | None = None) -> dict[str, Any]:
-        if constant.key not in names:
-            (names[constant.key],) = unique([f"penlight.constant.{len(names)}"], stored)
-            stored[names[constant.key]] = constant
-        origin = origins.setdefault(constant.origin, len(origins))
-        return {"tensor": name or names[constant.key], "name": constant.name, "origin": origin}
-
-    graphs = {"fitted": encode_graph(lowered._graph, describe)}
-    if program.sample_sizes:  # `specialize` starts from the graph as it was before it was fitted
-        graphs["general"] = encode_graph(program.graph, describe)
-    state = [{**vars(entry), "initial": describe(entry.initial, entry.name)} for entry in program.state]
-    files = {MODULE: lowered.module_bytecode_vhlo, KERNELS: json.dumps(graphs, separators=(",", ":")).encode()}
+def save_bundle(portable: PortableModule, weights: Weights, options: Options, folder: str | os.PathLike[str]) -> None:
+    module = modules.parse_module(modules.to_bytecode(portable.checked()))
+    modules.shorten_paths(module)
+    program, interface, (taken, given) = portable.origin, portable.interface(), portable.specs()
+    origins = {origin: place for place, origin in enumerate(dict.fromkeys(c.origin for c in weights.values()))}
+    state = {entry.name: {"source_dtype": entry.source_dtype, "written": entry.written} for entry in program.state}
+    inputs = [
+        {"kind": "state" if name in state else "parameter", "name": name, "shape": c.shape, "dtype": c.dtype.name}
+        | {"source": c.name, "origin": origins[c.origin], **state.get(name, {})}
+        for name, c in weights.items()
+    ]
+    inputs += [
+        {"kind": "user_input", "name": i.name, **s._asdict()} for i, s in zip(interface.inputs, taken, strict=True)
+    ]
     manifest = {
         "version": FORMAT_VERSION,
         "written_by": f"penlight {__version__}",
-        **_signatures(lowered),
-        "interface": program.interface.to_json(),
-        "state": state,
+        "inputs": inputs,
+        "outputs": [spec._asdict() for spec in given],
+        "interface": interface.to_json(),
         "sample_sizes": program.sample_sizes,
         "notes": program.notes,
-        "options": lowered._options.shaping(),
-        "sha256": {name: _checksum(content) for name, content in files.items()},
+        "options": options.shaping(),
     }
     with atomic_folder(folder, MODULE) as partial:
-        for name, content in files.items():
-            (partial / name).write_bytes(content)
+        (partial / MODULE).write_bytes(modules.to_vhlo(module))
+        try:
+            safetensors.numpy.save_file(
+                {name: np.asarray(c.load(), order="C") for name, c in weights.items()}, partial / WEIGHTS
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(
+                f"Cannot write the weights to {folder} ({error}). Check the disk's room, and save again."
+            ) from error
+        manifest["sha256"] = {name: _checksum(partial / name) for name in (MODULE, WEIGHTS)}
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=1, default=repr))
-        arrays = {name: np.asarray(edited.get(c.key, c).load(), order="C") for name, c in stored.items()}
-        safetensors.numpy.save_file(arrays, partial / WEIGHTS)
+    Path(folder, KERNELS).expanduser().unlink(missing_ok=True)
 
 
-def _restore(manifest: Mapping[str, Any], graphs: Mapping[str, Any], weights: Any, vhlo: bytes) -> Bundle:
-    def constant(entry: Any, kind: TensorType) -> Constant:
-        tensor = entry["tensor"]
-        stored = weights.get_slice(tensor)
+class _StoredWeights:
+    """They are read when they are used."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._prefix = safetensors.safe_open(path, "numpy"), uuid.uuid4().hex
+
+    def constant(self, tensor: str, kind: TensorType, name: str | None, origin: int) -> Constant:
+        stored = self._file.get_slice(tensor)
         code = "BOOL" if kind.dtype.kind == "b" else f"{kind.dtype.kind.upper()}{8 * kind.dtype.itemsize}"
         if (tuple(stored.get_shape()), stored.get_dtype()) != (kind.shape, code):
             raise ValueError(f"the weight {tensor} is not of type {kind}")
-        restored = Constant(f"{id(weights)}/{tensor}", *kind, lambda: weights.get_tensor(tensor), name=entry["name"])
-        restored.origin = f"{id(weights)}#{entry['origin']}"
+        restored = Constant(f"{self._prefix}/{tensor}", *kind, lambda: self._file.get_tensor(tensor), name=name)
+        restored.origin = f"{self._prefix}#{origin}"
         return restored
 
-    fitted = decode_graph(graphs["fitted"], constant)
+
+def _restore(home: Path, manifest: Mapping[str, Any], stored: _StoredWeights) -> PortableModule:
+    weights, state = {}, []
+    for entry in (entry for entry in manifest["inputs"] if entry["kind"] != "user_input"):
+        name, kind = entry["name"], TensorType(tuple(entry["shape"]), np.dtype(entry["dtype"]))
+        weights[name] = stored.constant(name, kind, entry["source"], entry["origin"])
+        if entry["kind"] == "state":
+            state.append(State(name, weights[name], entry["source_dtype"], entry["written"]))
+    program = Program(
+        Graph([]), Interface.from_json(manifest["interface"]), state, manifest["sample_sizes"], notes=manifest["notes"]
+    )
+    portable = PortableModule(program, weights, modules.parse_module((home / MODULE).read_bytes()))
+    with contextlib.suppress(UnsupportedOpsError):  # an edited module may be one for TensorFlow alone
+        portable.origin = portable.read(weights)[0]
+    return portable
+
+
+class _KeepReducedAxes(Rebuilder):
+    """Undoes the one step of fitting a graph whose result the other passes cannot read."""
+
+    def visit(self, node: Node) -> None:
+        if node.kernel in k.REDUCTIONS and not node["keep"]:
+            self.define(
+                node, k.reshape(remake(node, map(self.read, node.operands), keep=True), shape=node.result.shape)
+            )
+        else:
+            super().visit(node)
+
+
+def _restore_version_1(home: Path, manifest: Mapping[str, Any], stored: _StoredWeights) -> PortableModule:
+    """Its module lacks the kernels' tags, so it is written again from the graph that it was written from."""
+
+    def constant(entry: Mapping[str, Any], kind: TensorType) -> Constant:
+        return stored.constant(entry["tensor"], kind, entry["name"], entry["origin"])
+
+    graph = _KeepReducedAxes().run(decode_graph(json.loads((home / KERNELS).read_bytes())["fitted"], constant))
     interface = Interface.from_json(manifest["interface"])
     state = [
         State(**{**entry, "initial": constant(entry["initial"], value.type)})
-        for entry, value in zip(manifest["state"], fitted.inputs[len(interface.inputs) :], strict=True)
+        for entry, value in zip(manifest["state"], graph.inputs[len(interface.inputs) :], strict=True)
     ]
-    general = decode_graph(graphs["general"], constant) if "general" in graphs else fitted
-    program = Program(general, interface, state, manifest["sample_sizes"], notes=manifest["notes"])
-    return Bundle(program, Options(**manifest["options"]), fitted, vhlo)
+    return PortableModule.of(Program(graph, interface, state, manifest["sample_sizes"], notes=manifest["notes"]))
 
 
-def load_bundle(folder: str | os.PathLike[str]) -> Bundle:
-    """Weights are read when they are used."""
+def load_bundle(folder: str | os.PathLike[str]) -> tuple[PortableModule, Options]:
     home = Path(folder).expanduser()
-    if missing := [name for name in (MANIFEST, MODULE, WEIGHTS, KERNELS) if not (home / name).is_file()]:
-        raise ModelFileError(f"{folder} has no {missing[0]}. Give a folder that MlirLowered.save wrote.")
+
+    def require(*names: str) -> None:
+        if missing := [name for name in names if not (home / name).is_file()]:
+            raise ModelFileError(f"{folder} has no {missing[0]}. Give a folder that MlirLowered.save wrote.")
+
+    require(MANIFEST, MODULE, WEIGHTS)
     try:
         manifest = json.loads((home / MANIFEST).read_bytes())
-        if manifest["version"] > FORMAT_VERSION:
-            raise ModelFileError(
-                f"{folder} was written by a newer Penlight (format {manifest['version']}). Upgrade Penlight."
-            )
-        files = {name: (home / name).read_bytes() for name in (MODULE, KERNELS)}
-        if changed := [name for name, content in files.items() if _checksum(content) != manifest["sha256"][name]]:
+        if (version := manifest["version"]) > FORMAT_VERSION:
+            raise ModelFileError(f"{folder} was written by a newer Penlight (format {version}). Upgrade Penlight.")
+        summed, restore = ((MODULE, KERNELS), _restore_version_1) if version == 1 else ((MODULE, WEIGHTS), _restore)
+        require(*summed)
+        if changed := [name for name in summed if _checksum(home / name) != manifest["sha256"][name]]:
             raise ValueError(f"{changed[0]} has changed since it was saved")
-        weights = safetensors.safe_open(home / WEIGHTS, "numpy")
-        return _restore(manifest, json.loads(files[KERNELS]), weights, files[MODULE])
+        return restore(home, manifest, _StoredWeights(home / WEIGHTS)), Options.restore(manifest["options"])
     except ModelFileError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError) as error:

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from jaxlib.mlir import ir
 
-from penlight.converter.capture.samples import unique
+from penlight.conversion.assemble import fit
+from penlight.conversion.bundle import load_bundle, save_bundle
+from penlight.conversion.from_module import ModuleConversion, program_of
+from penlight.conversion.portable_module import PortableModule, Weights
+from penlight.conversion.route import Settings
 from penlight.converter.ir import dtypes
-from penlight.converter.ir.constants import Constant
-from penlight.converter.ir.graph import Graph, Value
-from penlight.converter.lower import Program
+from penlight.converter.ir.constants import Constant, digest
+from penlight.converter.ir.graph import TensorType
 from penlight.converter.options import Options
-from penlight.converter.passes import legalizations
-from penlight.errors import Problem, UnsupportedOpsError, UsageError
+from penlight.converter.specialize import specialize
+from penlight.converter.stablehlo import modules
+from penlight.errors import UsageError
 from penlight.runtime import calls
 from penlight.runtime.edge_model import EdgeModel
-from penlight.tf_integration.xla_module import Spec
-
-if TYPE_CHECKING:
-    from jaxlib.mlir import ir
-
-    from penlight.conversion.bundle import Bundle
-    from penlight.tf_integration.function import TensorFlowProgram
-
-_INLINE_ELEMENTS = 16
-"""A constant that is no weight of the model stays in the module if it is at most this large."""
 
 
 @dataclass(frozen=True)
@@ -57,71 +55,73 @@ class VariableSignature:
     input_spec: InputSpec | None = None
 
 
-def spec_of(value: Value) -> Spec:
-    return Spec([dim if type(dim) is int else None for dim in value.shape], value.dtype.name)
-
-
-def _signature(value: Value, input_spec: InputSpec | None = None) -> VariableSignature:
-    return VariableSignature(list(spec_of(value).shape), dtypes.to_torch(value.dtype), input_spec)
-
-
 class MlirLowered:
     """The module's arguments are the entries of `state_dict` and then the user's inputs. Its results are the
     model's outputs, the inputs that it mutates and then the state that it writes."""
 
-    def __init__(self, program: Program, options: Options, saved: Bundle | None = None) -> None:
-        self._program, self._options, self._saved = program, options, saved
-        try:
-            self._graph: Graph = (
-                saved.graph if saved else options.run_passes(program.graph, legalizations(options.target))
+    def __init__(self, portable: PortableModule, options: Options) -> None:
+        self._portable, self._options = portable, options
+
+    @classmethod
+    def from_stablehlo(
+        cls,
+        source: bytes | str | os.PathLike[str] | ir.Module,
+        *,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        **options: Any,
+    ) -> MlirLowered:
+        """Takes bytecode, text, a module or the `Path` of a file, from any producer, with its constants inside."""
+        if isinstance(source, ir.Module):
+            source = modules.to_bytecode(source)
+        elif isinstance(source, os.PathLike):
+            source = Path(source).expanduser().read_bytes()
+        elif isinstance(source, bytearray | memoryview):
+            source = bytes(source)
+        elif not isinstance(source, bytes | str):
+            raise UsageError(
+                f"Expected StableHLO as bytecode, text or a module, but got a {type(source).__name__}. "
+                "From JAX, pass jax.export.export(f)(x).mlir_module_serialized."
             )
-        except UnsupportedOpsError as error:
-            raise UnsupportedOpsError(error.problems, program.interface.name) from None
-        self._user_inputs = self._graph.inputs[: len(program.interface.inputs)]
-        weights = {
-            value.constant.key: (value, value.constant)
-            for value in self._graph.reads()
-            if value.constant is not None and value.size and (value.constant.name or value.size > _INLINE_ELEMENTS)
-        }.values()
-        state = dict(
-            zip(
-                (s.name for s in program.state),
-                zip(self._graph.inputs[len(self._user_inputs) :], (s.initial for s in program.state), strict=True),
-                strict=True,
-            )
+        portable, settings = (
+            PortableModule.foreign(modules.parse_module(source), input_names, output_names),
+            Options.of(options),
         )
-        names = unique((constant.name or "constant" for _, constant in weights), state)
-        self._parameters: dict[str, tuple[Value, Constant]] = dict(zip(names, weights, strict=True)) | state
+        fit(program_of(portable, {}, settings)[0], settings)  # so that what cannot be converted is refused now
+        return cls(portable, settings)
 
     @functools.cached_property
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The module's parameter arguments. A folded or re-laid weight is named after its source."""
-        return {
-            name: torch.from_numpy(np.array(constant.load(), order="C"))
-            for name, (_, constant) in self._parameters.items()
-        }
+        return {name: torch.from_numpy(np.array(c.load(), order="C")) for name, c in self._portable.weights.items()}
 
     @property
     def input_signature(self) -> list[VariableSignature]:
-        parameters = [
-            _signature(value, InputSpec("state" if value.constant is None else "parameter", name))
-            for name, (value, _) in self._parameters.items()
+        program = self._portable.origin
+        state = {entry.name for entry in program.state}
+        weights = [
+            VariableSignature(
+                list(c.shape), dtypes.to_torch(c.dtype), InputSpec("state" if name in state else "parameter", name)
+            )
+            for name, c in self._portable.weights.items()
         ]
-        inputs = zip(self._user_inputs, self._program.interface.inputs, strict=True)
-        return parameters + [_signature(value, InputSpec("user_input", info.name)) for value, info in inputs]
+        return weights + [
+            VariableSignature(list(spec.shape), getattr(torch, spec.dtype), InputSpec("user_input", info.name))
+            for spec, info in zip(self._portable.specs()[0], program.interface.inputs, strict=True)
+        ]
 
     @property
     def output_signature(self) -> list[VariableSignature]:
-        return [_signature(value) for value in self._graph.outputs]
+        return [VariableSignature(list(spec.shape), getattr(torch, spec.dtype)) for spec in self._portable.specs()[1]]
 
-    @functools.cached_property
+    @property
     def module(self) -> ir.Module:
-        from penlight.converter.stablehlo.emitter import from_vhlo
-        from penlight.converter.stablehlo.portable import emit_portable
+        """Edits to it reach all else."""
+        return self._portable.module
 
-        if self._saved:
-            return from_vhlo(self._saved.vhlo)
-        return emit_portable(self._graph, [*(value for value, _ in self._parameters.values()), *self._user_inputs])
+    @module.setter
+    def module(self, module: ir.Module) -> None:
+        self._portable.module = module
 
     def get_text(self, enable_debug_info: bool = False) -> str:
         """The module as MLIR text. With debug info, each op shows its module path and source line."""
@@ -132,48 +132,38 @@ class MlirLowered:
 
     @property
     def module_bytecode(self) -> bytes:
-        from penlight.converter.stablehlo.emitter import to_bytecode
+        return modules.to_bytecode(self._portable.checked())
 
-        return to_bytecode(self.module)
-
-    @functools.cached_property
+    @property
     def module_bytecode_vhlo(self) -> bytes:
         """The portable form of the module, which XlaCallModule takes."""
-        from penlight.converter.stablehlo.emitter import to_vhlo
-
-        return self._saved.vhlo if self._saved else to_vhlo(self.module)
+        return modules.to_vhlo(self._portable.checked())
 
     @property
     def tf_function(self) -> Any:
         """A tf.function from the flat inputs to the output, or to a tuple of outputs. State lasts between calls."""
-        return self._tensorflow.function
+        return self._portable.tensorflow(self._weights()).function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the module in TensorFlow. It is called like the torch model, and returns NumPy arrays."""
-        return calls.call(self._program.interface, self._run, args, kwargs)
+        run = functools.partial(self._portable.run, weights=self._weights())
+        return calls.call(self._portable.interface(), run, args, kwargs)
 
     def to_saved_model(self, directory: str | os.PathLike[str]) -> None:
-        self._tensorflow.save(directory, self._program.interface.name)
+        self._portable.tensorflow(self._weights()).save(directory, self._portable.origin.interface.name)
 
-    def to_flatbuffer(self) -> bytes:
-        from penlight.conversion.assemble import assemble
-        from penlight.conversion.finish import for_micro
-
-        edge = EdgeModel(*assemble([self]))
-        return (for_micro(edge, self._graph) if self._options.target == "micro" else edge).model_content()
+    def to_flatbuffer(self, *, verify: bool = True) -> bytes:
+        """The file of an edited module, or of another producer's, is first compared with the module in TensorFlow."""
+        conversion = ModuleConversion(self._portable, self._weights(), self._options)
+        return conversion.run(Settings(verify=verify and conversion.is_new)).model_content()
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Writes a folder from which `MlirLowered.load` runs or converts the model without its code."""
-        from penlight.conversion.bundle import save_bundle
-
-        save_bundle(self, directory)
+        save_bundle(self._portable, self._weights(), self._options, directory)
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> MlirLowered:
-        from penlight.conversion.bundle import load_bundle
-
-        bundle = load_bundle(directory)
-        return cls(bundle.program, bundle.options, bundle)
+        return cls(*load_bundle(directory))
 
     def specialize(self, sizes: Mapping[Any, Any] | None = None, /, **named_sizes: Any) -> MlirLowered:
         """Fixes dynamic sizes without tracing again.
@@ -181,50 +171,33 @@ class MlirLowered:
         Keys are the names of Dims, or the Dims themselves, each with a size; or the names of inputs, each with
         a shape or an `{axis: size}` dict. With no arguments, every size is fixed at that of the samples.
         """
-        from penlight.converter.specialize import specialize
+        general = program_of(self._portable, self._weights(), self._options)[0]
+        program = specialize(general, {**(sizes or {}), **named_sizes}, self._options)
+        fit(program, self._options)
+        return MlirLowered(PortableModule.of(program).detached(), self._options)
 
-        program = specialize(self._program, {**(sizes or {}), **named_sizes}, self._options)
-        return MlirLowered(program, self._options)
-
-    def _detach(self) -> None:
-        """Copies the weights, so that later changes to the model change nothing here."""
-        for constant in (
-            *(v.constant for graph in (self._program.graph, self._graph) for v in graph.reads()),
-            *(s.initial for s in self._program.state),
-        ):
-            if constant is not None:
-                constant.detach()
-
-    def _constants(self) -> dict[str, Constant]:
-        """What stands for each parameter's key. Once `state_dict` exists it is the truth, edits included."""
+    def _weights(self) -> Weights:
+        """Once `state_dict` exists it is the truth, edits included."""
         if "state_dict" not in vars(self):
-            return {}
+            return self._portable.weights
         found = {}
-        for name, (value, constant) in self._parameters.items():
+        for name, old in self._portable.weights.items():
             tensor = self.state_dict.get(name)
-            if tensor is None or (tuple(tensor.shape), tensor.dtype) != (value.shape, dtypes.to_torch(value.dtype)):
-                raise UsageError(f"state_dict[{name!r}] must stay a tensor of type {value.type}.")
-            found[constant.key] = Constant.of_tensor(tensor, constant.name or "constant")
+            if tensor is None or (tuple(tensor.shape), tensor.dtype) != (old.shape, dtypes.to_torch(old.dtype)):
+                raise UsageError(f"state_dict[{name!r}] must stay a tensor of type {TensorType(old.shape, old.dtype)}.")
+            array = tensor.detach().contiguous().numpy()
+            if np.array_equal(array, old.load()):
+                found[name] = old
+            else:
+                key = digest(name, zlib.crc32(array))
+                found[name] = Constant(key, old.shape, old.dtype, functools.partial(np.asarray, array), name=old.name)
         return found
 
-    @functools.cached_property
-    def _tensorflow(self) -> TensorFlowProgram:
-        from penlight.tf_integration.function import TensorFlowProgram
 
-        interface = self._program.interface
-        advice = "Its size depends on the data, which XLA cannot run. The .tflite file can: use convert()."
-        if problems := [Problem(node.source, advice) for node in self._graph.walk() if node.defined_sizes]:
-            raise UnsupportedOpsError(problems, interface.name)
-        edited = self._constants()
-        return TensorFlowProgram(
-            self.module_bytecode_vhlo,
-            {name: edited.get(constant.key, constant).load() for name, (_, constant) in self._parameters.items()},
-            {info.name: spec_of(value) for info, value in zip(interface.inputs, self._user_inputs, strict=True)},
-            {info.name: spec_of(value) for info, value in zip(interface.outputs, self._graph.outputs, strict=False)},
-            [state.name for state in self._program.state if state.written],
-        )
-
-    def _run(self, inputs: calls.Arrays) -> calls.Arrays:
-        interface = self._program.interface
-        outputs = self._tensorflow.run([inputs[info.name] for info in interface.inputs])
-        return {info.name: output for info, output in zip(interface.outputs, outputs, strict=True)}
+def convert_lowered(
+    lowered: MlirLowered, args: Sequence[Any], kwargs: Mapping[str, Any], settings: Settings
+) -> EdgeModel:
+    interface = lowered._portable.interface()
+    sample = calls.check_inputs(interface, calls.bind(interface, args, kwargs)) if args or kwargs else None
+    options = dataclasses.replace(lowered._options, quantizing=settings.recipe is not None)
+    return ModuleConversion(lowered._portable, lowered._weights(), options, sample).run(settings)

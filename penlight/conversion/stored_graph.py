@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +12,8 @@ from penlight.converter.ir import dims
 from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.kernels import KERNELS
+from penlight.converter.stablehlo.tags import decode_attribute, encode_attribute
 from penlight.errors import Source
-
-
-def _encode_attribute(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [_encode_attribute(item) for item in value]
-    if dims.is_symbolic(value):
-        return {"size": dims.to_formula(value)}
-    value = value.item() if isinstance(value, np.generic) else value
-    return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _decode_attribute(data: Any) -> Any:
-    if isinstance(data, dict):
-        return dims.from_formula(data["size"]) if "size" in data else float(data["float"])
-    return tuple(map(_decode_attribute, data)) if isinstance(data, list) else data
 
 
 def encode_graph(graph: Graph, describe: Callable[[Constant], Any]) -> dict[str, Any]:
@@ -43,7 +28,7 @@ def encode_graph(graph: Graph, describe: Callable[[Constant], Any]) -> dict[str,
         return {
             "kernel": node.kernel.name,
             "operands": refer(node.operands),
-            "attributes": {name: _encode_attribute(value) for name, value in node.attrs.items()},
+            "attributes": {name: encode_attribute(value) for name, value in node.attrs.items()},
             "regions": [encode_region(region) for region in node.regions],
             "results": refer(node.results),
             "source": sources.setdefault(node.source, len(sources)),
@@ -67,7 +52,7 @@ def decode_graph(data: Any, restore: Callable[[Any, TensorType], Constant]) -> G
     for entry in data["values"]:
         kind = TensorType(tuple(map(dims.from_formula, entry["shape"])), np.dtype(entry["dtype"]))
         values.append(Value(*kind, constant=restore(entry["constant"], kind) if "constant" in entry else None))
-    sources = [Source(**{**entry, "modules": _decode_attribute(entry["modules"])}) for entry in data["sources"]]
+    sources = [Source(**{**entry, "modules": decode_attribute(entry["modules"])}) for entry in data["sources"]]
 
     def find(numbers: list[int]) -> list[Value]:
         return [values[number] for number in numbers]
@@ -76,7 +61,7 @@ def decode_graph(data: Any, restore: Callable[[Any, TensorType], Constant]) -> G
         node = Node(
             KERNELS[entry["kernel"]],
             tuple(find(entry["operands"])),
-            {name: _decode_attribute(value) for name, value in entry["attributes"].items()},
+            {name: decode_attribute(value) for name, value in entry["attributes"].items()},
             sources[entry["source"]],
             tuple(map(decode_region, entry["regions"])),
             tuple(find(entry["results"])),

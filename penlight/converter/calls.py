@@ -55,7 +55,7 @@ class Call:
     def keeps_nan(self) -> bool:
         """Whether to spend ops on passing NaN through builtins that drop it. Only float32 on a CPU has it."""
         options = self.translator.options
-        return options.target == "cpu" and not getattr(options, "quantizing", False)
+        return options.target.keeps_nan and not options.quantizing
 
     def run(self, body: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
         """Lowers the body of a higher-order op."""

@@ -153,8 +153,8 @@ def lower_captured(
     states = []
     for key, written in writes.items():
         label, tensor = str(state[key].name), state[key].tensor
-        if (options.target, options.state) == ("gpu", "variable"):
-            raise UsageError(f'The GPU accelerator has no variables to keep {label} in. Pass state="explicit".')
+        if options.state == "variable" and not options.target.variables:
+            raise UsageError(f'{options.target.title} has no variables to keep {label} in. Pass state="explicit".')
         states.append(State(label, Constant.of_tensor(tensor, label), _dtype_name(tensor.dtype), written))
 
     graph, limits = _optimize(graph, captured, options, pinned)

@@ -11,8 +11,10 @@ from typing import Any
 from penlight.converter.ir.graph import Graph
 from penlight.converter.pass_log import PassLog
 from penlight.errors import UsageError
+from penlight.targets import cpu, target_named
+from penlight.targets.target import Target
 
-_CHOICES = {"target": ("cpu", "gpu", "micro"), "state": ("variable", "explicit")}
+_STATES = ("variable", "explicit")
 _FOLDERS = ("debug_dir", "repro_dir")
 
 
@@ -20,7 +22,7 @@ _FOLDERS = ("debug_dir", "repro_dir")
 class Options:
     enable_x64: bool = False
     state: str = "variable"
-    target: str = "cpu"
+    target: Target = cpu.TARGET
     unroll_rnn: bool = False
     quantizing: bool = False
     """Whether the file will be quantized, for passes that then choose otherwise. Users do not set it."""
@@ -32,19 +34,24 @@ class Options:
         known = [field.name for field in fields(cls) if field.name != "quantizing"]
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"There is no option {unknown[0]!r} here. The options are {', '.join(known)}.")
-        return cls(**given)
+        return cls.restore(given)
+
+    @classmethod
+    def restore(cls, settings: Mapping[str, Any]) -> Options:
+        """The inverse of `shaping`."""
+        return cls(**{**settings, "target": target_named(settings.get("target", cpu.TARGET.name))})
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise UsageError(f"{name} must be one of {choices}, but is {getattr(self, name)!r}.")
+        if self.state not in _STATES:
+            raise UsageError(f"state must be one of {_STATES}, but is {self.state!r}.")
         for name in _FOLDERS:
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise UsageError(f"{name} must be the path of a folder, but is {getattr(self, name)!r}.")
 
     def shaping(self) -> dict[str, Any]:
-        """The options that affect the file."""
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FOLDERS}
+        """The options that affect the file, as JSON values."""
+        found = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FOLDERS}
+        return found | {"target": self.target.name}
 
     @functools.cached_property
     def pass_log(self) -> PassLog:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from penlight.converter.ir.graph import Graph
+from penlight.converter.ir.verify import verify_graph
 from penlight.errors import UsageError
 from penlight.support.files import atomic_file
 
@@ -17,6 +18,9 @@ _DUMP = re.compile(r"^\d{2,}-[\w-]+\.txt", re.MULTILINE)
 
 
 class PassLog:
+    always_verify = False
+    """Whether to check the graph after each pass even without a folder, as the tests do."""
+
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.running: tuple[str, Graph] | None = None
         """The pass that has begun and not ended, with its input."""
@@ -29,10 +33,13 @@ class PassLog:
             self.dump(f"before {name}", graph, len(list(graph.walk())))
         self.running, start = (name, graph), time.perf_counter()
         graph = function(graph)
+        seconds = time.perf_counter() - start
+        if self.always_verify or self._folder is not None:
+            verify_graph(graph)
         self.running = None
         if self._folder is not None:
             self._last = graph
-            self.dump(name, graph, len(list(graph.walk())), time.perf_counter() - start)
+            self.dump(name, graph, len(list(graph.walk())), seconds)
         return graph
 
     def dump(self, step: str, graph: object, ops: int, seconds: float | None = None) -> None:

@@ -12,6 +12,7 @@ from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.lower import Program, describe_shape
 from penlight.converter.options import Options
 from penlight.converter.passes import optimizations
+from penlight.converter.passes.constants import seal_constants
 from penlight.converter.passes.rewrite import Rebuilder
 from penlight.errors import UsageError
 from penlight.runtime.calls import holds
@@ -81,7 +82,7 @@ def specialize(program: Program, given: Mapping[Any, Any], options: Options) -> 
     for condition in old.conditions:
         if formula.names(condition) <= sizes.keys() and not holds(condition, sizes):
             raise UsageError(f"Cannot fix {sizes}: the model was traced for {formula.show(condition)}.")
-    graph = _Substitution({dims.symbol(name): size for name, size in sizes.items()}).run(program.graph)
+    graph = _Substitution({dims.symbol(name): size for name, size in sizes.items()}).run(seal_constants(program.graph))
     graph = options.run_passes(graph, optimizations(options.quantizing))
     interface = dataclasses.replace(
         old,

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from penlight.conversion.assemble import fit
 from penlight.conversion.diagnosis.failed_kernels import FORMAT_VERSION, run_pass
 from penlight.conversion.diagnosis.pieces import as_program
-from penlight.conversion.lowered import MlirLowered
+from penlight.conversion.route import Conversion, Settings
 from penlight.conversion.stored_graph import decode_graph
 from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.graph import TensorType
@@ -30,8 +31,8 @@ def replay(path: str | os.PathLike[str]) -> None:
         made_up = random.normal(size=kind.shape) if kind.dtype.kind == "f" else random.integers(2, size=kind.shape)
         return Constant.of_array(np.asarray(made_up if values is None else values, kind.dtype).reshape(kind.shape))
 
-    graph, options = decode_graph(stored["graph"], restore), Options(**stored["options"])
+    graph, options = decode_graph(stored["graph"], restore), Options.restore(stored["options"])
     if stored["pass"]:
         run_pass(stored["pass"], graph, options)
     else:
-        MlirLowered(as_program(graph, stored["sample_sizes"]), options).to_flatbuffer()
+        Conversion([fit(as_program(graph, stored["sample_sizes"]), options)], options).run(Settings(verify=False))

@@ -77,7 +77,7 @@ class Search:
     def _ladder(self) -> list[str]:
         if self.recipe.integer_only:
             return ["int16x8"] if self.recipe.scheme == "int8" else []
-        if self.rewriter.micro:
+        if not self.rewriter.target.hybrid:
             return ["int16x8", FLOAT][self.recipe.scheme != "int8" :]
         rungs = [self.recipe.scheme]
         while rungs[-1] != FLOAT:

@@ -28,6 +28,8 @@ from penlight.quantize.samples import Call, Samples, made_up_calls
 from penlight.recipe import FLOAT, Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel, load
 from penlight.runtime.report import Quantization, Timings
+from penlight.targets.finish import finish, recorded_target
+from penlight.targets.target import Target
 
 COLLAPSE = 0.9
 _HOLD_OUT_EVERY, _MOST_HELD_OUT, _ENOUGH = 5, 32, 10
@@ -42,6 +44,15 @@ class Baseline:
     run: Reference
     own_samples: Callable[[], tuple[Sequence[Call], str]]
     """Calls for when there is no calibration data, and how the report describes them."""
+
+
+def float_file(edge: EdgeModel, network: Network) -> Baseline:
+    origin = "made up; pass calibration= for a figure on real inputs"
+    return Baseline(
+        "the float file",
+        functools.partial(run_calls, edge),
+        lambda: (made_up_calls(network, edge.executable.interfaces), origin),
+    )
 
 
 def open_network(edge: EdgeModel) -> Network:
@@ -98,14 +109,14 @@ def quantize(
     calibration: Any,
     baseline: Baseline,
     verify: bool,
-    micro: bool = False,
+    target: Target,
 ) -> EdgeModel:
     timings = Timings(edge.report.timings)
     measured = verify or recipe.has_budget or recipe.rank_layers
     plan, named = make_plan(network, recipe)
     if recipe.integer_only:
         refuse_float_ops(network)
-    rewriter = Rewriter(network, edge.executable.interfaces, recipe, micro)
+    rewriter = Rewriter(network, edge.executable.interfaces, recipe, target)
     samples = None if calibration is None else Samples(calibration, edge.executable.interfaces, recipe.is_static)
     calls: Sequence[Call]
     if samples is None:
@@ -127,7 +138,7 @@ def quantize(
             search = Search(rewriter, judge, plan, named, tick)
             raised, losses = search.meet_budget() if recipe.has_budget else ({}, {})
             if recipe.rank_layers and not losses:
-                search.rewriter = Rewriter(network, edge.executable.interfaces, _with_float_ends(recipe))
+                search.rewriter = Rewriter(network, edge.executable.interfaces, _with_float_ends(recipe), target)
                 search.rewriter.calibration, search.rewriter.memo = rewriter.calibration, rewriter.memo
                 losses = search.losses(list(search.weights), FLOAT)
         plan = {step: raised.get(step.layer, scheme) for step, scheme in plan.items()}
@@ -204,13 +215,5 @@ def quantize_file(
         if isinstance(model, EdgeModel)
         else load(model)
     )
-    network = open_network(edge)
-    baseline = Baseline(
-        "the float file",
-        functools.partial(run_calls, edge),
-        lambda: (
-            made_up_calls(network, edge.executable.interfaces),
-            "made up; pass calibration= for a figure on real inputs",
-        ),
-    )
-    return quantize(edge, network, recipe, calibration, baseline, verify)
+    network, target = open_network(edge), recorded_target(edge)
+    return finish(quantize(edge, network, recipe, calibration, float_file(edge, network), verify, target), target)

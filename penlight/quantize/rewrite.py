@@ -29,7 +29,7 @@ from penlight.runtime import interface as metadata
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import Interface, TensorInfo
 from penlight.runtime.storage import Storage
-from penlight.targets.micro import limits
+from penlight.targets.target import Target
 
 _MEMO_BYTES = 1 << 29
 """How much of the encoded weights is kept, where they are needed more than once."""
@@ -61,11 +61,8 @@ def refuse_float_ops(network: Network) -> None:
 class Rewriter:
     """Builds any number of quantized files from one float file."""
 
-    def __init__(
-        self, network: Network, interfaces: Mapping[str, Interface], recipe: Recipe, micro: bool = False
-    ) -> None:
-        """With `micro` it keeps to the kernels of TFLite Micro, which has none that mix floats and integers."""
-        self.micro = micro
+    def __init__(self, network: Network, interfaces: Mapping[str, Interface], recipe: Recipe, target: Target) -> None:
+        self.target = target
         self.network, self.interfaces, self.recipe = network, interfaces, recipe
         self.memo = Memo(_MEMO_BYTES * (recipe.is_static or recipe.has_budget or recipe.rank_layers))
         self.calibration = Calibration()
@@ -120,7 +117,7 @@ class Rewriter:
                 if graph.weight(step) is not None:
                     outcome.schemes[step] = scheme
             else:
-                weaker = scheme if scheme not in ACTIVATION_BITS else FLOAT if self.micro else "dynamic_int8"
+                weaker = scheme if scheme not in ACTIVATION_BITS else "dynamic_int8" if self.target.hybrid else FLOAT
                 applied = weights.rewrite(step, weaker, [integers.as_float(x) for x in step.inputs])
                 if graph.weight(step) is not None:
                     outcome.schemes[step] = applied
@@ -149,7 +146,8 @@ class Rewriter:
             return 0
         sources = activations(graph, step)
         if step.name in ("GATHER", "EMBEDDING_LOOKUP") and graph.weight(step) is not None:
-            return 8 * (forced or self.micro)  # a lookup with a float result can have a scale for each row
+            # A lookup with a float result can have a scale for each row.
+            return 8 if forced or not self.target.hybrid else 0
         if kind_of(step) in (Kind.PICKS, Kind.KEEPS) and len(sources) == 1 and sources[0] in graph.producer:
             # Moving data gains nothing from another precision.
             bits = integers.native[sources[0]].bits if sources[0] in integers.native else 0
@@ -158,8 +156,7 @@ class Rewriter:
         if kind_of(step) is Kind.CASTS and self.grid(graph, step.outputs[0], 16).scale > 1:
             return self._refuse_cast(step) if forced else 0
         emitted = "MUL" if step.name in ("SQUARE", "NEG") else step.name
-        lacking = self.micro and emitted in limits.TYPES and not limits.takes(emitted, f"int{bits}")
-        if bits and (lacking or obstacle(graph, step, bits)):
+        if bits and (not self.target.takes_integers(emitted, bits) or obstacle(graph, step, bits)):
             return 8 * forced
         return bits
 

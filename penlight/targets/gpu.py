@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ai_edge_litert import schema_py_generated as schema
 
 from penlight.flatbuffer.names import TYPE_NAMES, operator_name
+from penlight.targets.target import Obstacle, Target
 
 MAX_RANK = 4
 
@@ -39,13 +40,6 @@ class Operand(NamedTuple):
     rank: int
     dtype: str
     constant: bool
-
-
-class Obstacle(NamedTuple):
-    operator: str
-    tensor: str
-    """The name of the op's result, which is its module's path in our files."""
-    reason: str
 
 
 def obstacle(operator: str, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> str | None:
@@ -92,3 +86,14 @@ def gpu_obstacles(model: schema.ModelT) -> list[Obstacle]:
                 result = (graph.tensors[op.outputs[0]].name or b"") if outputs else b""
                 found.append(Obstacle(name, result.decode(errors="replace"), f"The GPU accelerator {reason}."))
     return found
+
+
+TARGET = Target(
+    "gpu",
+    "The GPU accelerator",
+    max_rank=MAX_RANK,
+    loops=False,
+    variables=False,
+    obstacles=gpu_obstacles,
+    advice='Do this step in the app, or use target="cpu".',
+)

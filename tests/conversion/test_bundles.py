@@ -88,7 +88,7 @@ def test_another_process_converts_a_bundle_without_the_model_or_jax(tmp_path):
 
 def newer(folder):
     manifest = json.loads((folder / "signatures.json").read_text())
-    (folder / "signatures.json").write_text(json.dumps(manifest | {"version": 2}))
+    (folder / "signatures.json").write_text(json.dumps(manifest | {"version": 3}))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def newer(folder):
     [
         (newer, "newer Penlight"),
         (lambda folder: (folder / "module.vhlo").write_bytes(b"ML"), "module.vhlo has changed"),
-        (lambda folder: (folder / "kernels.json").unlink(), "has no kernels.json"),
+        (lambda folder: (folder / "module.vhlo").unlink(), "has no module.vhlo"),
         (lambda folder: (folder / "signatures.json").write_text("[]"), "damaged"),
         (lambda folder: (folder / "weights.safetensors").write_bytes(b"\xff" * 20), "damaged"),
         (lambda folder: safetensors.numpy.save_file({}, folder / "weights.safetensors"), "damaged"),

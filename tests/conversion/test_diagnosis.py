@@ -13,6 +13,7 @@ import penlight
 from penlight.converter import kernels as k
 from penlight.converter import passes, registry
 from penlight.converter.passes.rewrite import Rules
+from penlight.targets import cpu
 
 aten = torch.ops.aten
 
@@ -261,7 +262,7 @@ def test_debug_dir_has_the_graph_and_the_time_of_each_pass(tmp_path):
 
     rows = [line.split("\t") for line in (tmp_path / "timings.tsv").read_text().splitlines()[1:]]
     files, seconds = ({row[1]: row[column] for row in rows} for column in (0, 3))
-    steps = [name for name, _ in (*passes.optimizations(), *passes.legalizations("cpu"))]
+    steps = [name for name, _ in (*passes.optimizations(), *passes.legalizations(cpu.TARGET))]
     assert all(np.isfinite(float(seconds[step])) for step in (*steps, "stage: verify"))
     assert "= relu(" in (tmp_path / files[f"before {steps[0]}"]).read_text()
     assert "activation=RELU" in (tmp_path / files[steps[-1]]).read_text()

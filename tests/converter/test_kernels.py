@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import penlight
-from penlight.conversion.lowered import spec_of
+from penlight.conversion.assemble import spec_of
 from penlight.converter import kernels as k
 from penlight.converter.ir import builder
 from penlight.converter.ir.dtypes import BOOL, F32, I32

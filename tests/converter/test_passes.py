@@ -32,6 +32,7 @@ from penlight.converter.passes import (
 from penlight.converter.passes.rewrite import prune
 from penlight.converter.passes.targets import delegates, gpu
 from penlight.support.quiet import import_quietly
+from penlight.targets import target_named
 from tests.support import assert_close
 
 N = dims.symbol("n")
@@ -74,7 +75,7 @@ def assert_passes_keep_the_numbers(build, shapes, n, seed, targets=("cpu", "gpu"
     expected = evaluate(graph, arrays, n)
     optimized = functools.reduce(lambda graph, step: step[1](graph), optimizations(), graph)
     for target in targets:
-        steps = [step for step in legalizations(target) if step[1] is not gpu.refuse_the_rest]
+        steps = [step for step in legalizations(target_named(target)) if step[1] is not gpu.refuse_the_rest]
         assert_close(
             evaluate(functools.reduce(lambda graph, step: step[1](graph), steps, optimized), arrays, n), expected
         )
@@ -230,7 +231,11 @@ def test_the_rule_fires_on_its_pattern(name):
     )
     with recording(name.partition(",")[0]) as fired:
         for target in ("cpu", "gpu"):
-            steps = [step for step in (*optimizations(), *legalizations(target)) if step[1] is not gpu.refuse_the_rest]
+            steps = [
+                step
+                for step in (*optimizations(), *legalizations(target_named(target)))
+                if step[1] is not gpu.refuse_the_rest
+            ]
             functools.reduce(lambda graph, step: step[1](graph), steps, prune(graph))
     assert fired
 

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import time
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from penlight.cli import arrays, kinds
@@ -18,10 +19,19 @@ from penlight.runtime.storage import Storage
 from penlight.support import formula, progress
 
 if TYPE_CHECKING:
+    from penlight.cli.calibration import Data
     from penlight.quantize import Recipe
     from penlight.runtime.edge_model import EdgeModel
 
-_ONLY_FOR_TRACING = ("shape", "input", "dynamic", "channels_last", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir")
+_DEFAULTS = {"target": "cpu", "state": "variable"} | dict.fromkeys(
+    ("shape", "input", "dynamic", "channels_last", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir")
+)
+_STILL_APPLY = {
+    "tflite": (),
+    "bundle": ("shape", "input"),
+    "stablehlo": ("shape", "input", "target", "enable_x64", "debug_dir"),
+}
+"""For the sources that are lowered already."""
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe | None:
@@ -76,28 +86,42 @@ def _from_model(
 
 
 def _from_file(
-    arguments: argparse.Namespace, kind: str, recipe: Recipe | None, data: Any
+    arguments: argparse.Namespace, kind: str, recipe: Recipe | None, data: Data | None
 ) -> tuple[EdgeModel, list[str]]:
-    """A bundle or a .tflite file, which has its shapes and its target already."""
+    """A module, a bundle or a .tflite file, which has its shapes already."""
     import penlight
     from penlight.cli import calibration, calls
-    from penlight.quantize import quantize_file
 
-    changed = [name for name in _ONLY_FOR_TRACING if getattr(arguments, name)]
-    changed += ["target"] * (arguments.target != "cpu") + ["state"] * (arguments.state != "variable")
-    if changed:
-        raise UsageError(f"{arguments.source} is lowered already, so --{changed[0].replace('_', '-')} cannot apply.")
-    if kind == "bundle":
-        edge = penlight.load(penlight.MlirLowered.load(arguments.source).to_flatbuffer())
-    elif recipe is None and arguments.c_array is None:
-        raise UsageError(f"{arguments.source} is converted already. Add --quantize or --c-array, or give a model.")
-    else:
+    changed = [
+        name for name, default in _DEFAULTS.items() if getattr(arguments, name) not in (default, None, [], False)
+    ]
+    if refused := [name for name in changed if name not in _STILL_APPLY[kind]]:
+        raise UsageError(f"{arguments.source} is lowered already, so --{refused[0].replace('_', '-')} cannot apply.")
+    verify = not arguments.no_verify
+    if kind == "tflite":
+        if recipe is None and arguments.c_array is None:
+            raise UsageError(f"{arguments.source} is converted already. Add --quantize or --c-array, or give a model.")
         read_sound_model(Storage.of_path(arguments.source).content, arguments.source)
         edge = penlight.load(arguments.source)
-    if recipe is None:
-        return edge, []
-    samples = data and calibration.samples_for(data, calls.example_inputs(edge), arguments, None)
-    return quantize_file(edge, recipe, samples, verify=not arguments.no_verify), []
+        samples = data and calibration.samples_for(data, calls.example_inputs(edge), arguments, None)
+        return (edge if recipe is None else penlight.quantize_file(edge, recipe, samples, verify=verify)), []
+    if kind == "bundle":
+        lowered = penlight.MlirLowered.load(arguments.source)
+    else:
+        options = {name: getattr(arguments, name) for name in ("target", "enable_x64", "debug_dir")}
+        lowered = penlight.MlirLowered.from_stablehlo(Path(arguments.source), **options)
+    inputs = {v.input_spec.name: v for v in lowered.input_signature if v.input_spec and v.input_spec.is_user_input}
+    dtypes = {name: str(v.dtype).removeprefix("torch.") for name, v in inputs.items()}
+    given = {
+        name: arrays.made_up(name, x.shape, dtypes[name])
+        if x.array is None
+        else arrays.as_dtype(name, x.array, dtypes[name])
+        for name, x in arrays.by_name(arrays.given_inputs(arguments.shape, arguments.input), list(inputs)).items()
+    }
+    like = {name: arrays.made_up(name, [n or 1 for n in v.shape], dtypes[name]) for name, v in inputs.items()} | given
+    samples = data and calibration.samples_for(data, like, arguments, None)
+    limits = {"rtol": arguments.rtol, "atol": arguments.atol}
+    return penlight.convert(lowered, (), given, quantize=recipe, calibration=samples, verify=verify, **limits), []
 
 
 def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcome:
@@ -143,7 +167,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     recipe = _recipe(arguments)
     with working("Reading the inputs"), warnings.catch_warnings(record=True) as caught:
         data = None if arguments.calibration is None else read_calibration(arguments)
-        edge, notes = (_from_file if kind in ("tflite", "bundle") else _from_model)(arguments, kind, recipe, data)
+        edge, notes = (_from_file if kind in _STILL_APPLY else _from_model)(arguments, kind, recipe, data)
         progress.announce(f"Writing {arguments.output}")
         written: dict[str, Any] = {"output": arguments.output}
         edge.export(arguments.output)

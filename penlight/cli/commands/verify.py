@@ -87,7 +87,7 @@ def _rows(results: Sequence[tuple[Difference, float | None]]) -> Iterator[list[s
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if (kind := kinds.kind_of(arguments.source)) in ("tflite", "bundle"):
+    if (kind := kinds.kind_of(arguments.source)) in ("tflite", "bundle", "stablehlo"):
         raise UsageError(f"{arguments.source} is no PyTorch model. Use `penlight verify MODEL.tflite SOURCE`.")
     with working(f"Reading {arguments.model}"):
         signature = calls.open_signature(arguments.model, arguments.signature)

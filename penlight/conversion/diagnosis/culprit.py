@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,17 +19,32 @@ from penlight.conversion.diagnosis.pieces import smallest_failing
 from penlight.conversion.diagnosis.script import Sketch, script_for
 from penlight.conversion.diagnosis.traced import StateValues, TracedCall
 from penlight.conversion.parity import eager
+from penlight.conversion.parity.verify import Mismatch
 from penlight.converter.capture import Captured
 from penlight.converter.ir.graph import Graph
+from penlight.converter.lower import Program
 from penlight.converter.options import Options
 from penlight.converter.translation import bodies
 from penlight.errors import ConverterError, ParityError, PenlightError, Source, UnsupportedOpsError
 from penlight.support import progress
 
-if TYPE_CHECKING:
-    from penlight.conversion.route import Conversion, Mismatch
-
 _MOST_OPS = 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong, and all that had been made by then."""
+
+    stage: str
+    error: Exception
+    options: Options
+    timings: Mapping[str, float]
+    samples: tuple[Any, Mapping[str, Any] | None]
+    """The arguments and keywords of the signature that was traced last."""
+    models: Sequence[Captured]
+    programs: Sequence[Program]
+    graphs: Sequence[Graph]
+    mismatch: Mismatch | None
 
 
 def _extend(error: Exception, text: str, *, first: bool = False) -> None:
@@ -58,19 +74,19 @@ def _weights_of(model: Captured) -> set[fx.Node]:
 
 
 class _Diagnosis:
-    def __init__(self, conversion: Conversion, stage: str, error: Exception) -> None:
-        self.conversion, self.stage, self.error, self.options = conversion, stage, error, conversion.options
+    def __init__(self, failure: Failure) -> None:
+        self.failure, self.stage, self.error, self.options = failure, failure.stage, failure.error, failure.options
         self.files: dict[str, Callable[[], str]] = {}
         """They are made only if a folder is wanted."""
-        self.keywords = {k: v for k, v in self.options.shaping().items() if v != getattr(Options(), k)}
+        self.keywords = {k: v for k, v in self.options.shaping().items() if v != Options().shaping()[k]}
         self.keywords.pop("quantizing", None)
-        if models := conversion.models:
+        if models := failure.models:
             self.files["aten.txt"] = lambda: "\n\n".join(repro.aten_text(model.body) for model in models)
-        if graphs := [lowered._graph for lowered in conversion.lowered]:
+        if graphs := failure.graphs:
             self.files["kernels.txt"] = lambda: "\n\n".join(map(repro.kernel_text, graphs))
 
     def investigate(self) -> None:
-        for model in self.conversion.models:
+        for model in self.failure.models:
             if not isinstance(model.body, fx.GraphModule):
                 model.body = bodies.with_graph(model.body, model.body.graph)
         running = self.options.pass_log.running
@@ -78,8 +94,8 @@ class _Diagnosis:
             self.tracing()
         elif isinstance(self.error, UnsupportedOpsError):
             self.refusal([problem.source for problem in self.error.problems])
-        elif isinstance(self.error, ParityError) and self.conversion.mismatch:
-            self.parity(self.error, self.conversion.mismatch)
+        elif isinstance(self.error, ParityError) and self.failure.mismatch:
+            self.parity(self.error, self.failure.mismatch)
         elif isinstance(self.error, ConverterError):
             self.converter(self.error)
         elif running:
@@ -88,9 +104,9 @@ class _Diagnosis:
             self.lowering()
 
     def tracing(self) -> None:
-        request = self.conversion.requests[min(len(self.conversion.models), len(self.conversion.requests) - 1)]
-        named = [("", x) for x in pytree.tree_leaves(request.sample_args)]
-        named += [(f"{name}=", x) for name, x in (request.sample_kwargs or {}).items()]
+        args, kwargs = self.failure.samples
+        named = [("", x) for x in pytree.tree_leaves(args)]
+        named += [(f"{name}=", x) for name, x in (kwargs or {}).items()]
         shapes = [
             f"--shape={name}{'x'.join(map(str, x.shape))}:{str(x.dtype).removeprefix('torch.')}"
             for name, x in named
@@ -102,7 +118,7 @@ class _Diagnosis:
 
     def refusal(self, sources: Sequence[Source]) -> None:
         def script() -> str:
-            for model in self.conversion.models:
+            for model in self.failure.models:
                 by_source = {(s.op, s.line): node for node in _ops_of(model) if (s := traced.source(node))}
                 ops = {s.op_name: by_source[s.op, s.line] for s in sources if (s.op, s.line) in by_source}
                 if found := list(ops.values())[:_MOST_OPS]:
@@ -116,17 +132,17 @@ class _Diagnosis:
         """A lowering has raised an error of its own. The driver's frames tell which op it was given."""
         frames = [frame for frame, _ in traceback.walk_tb(self.error.__traceback__)]
         held = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, fx.Node)]
-        ours = {op for model in self.conversion.models for op in _ops_of(model)} if held else set()
+        ours = {op for model in self.failure.models for op in _ops_of(model)} if held else set()
         if ops := [op for op in held if op in ours]:
             _extend(self.error, f"This happened in the lowering of\n{traced.source(ops[-1]).describe()}")
             self.refusal([traced.source(ops[-1])])
 
     def parity(self, error: ParityError, mismatch: Mismatch) -> None:
         progress.announce("Looking for the first op that diverges")
-        conversion, state = self.conversion, StateValues()
-        with eager.borrowed(conversion.models):
+        failure, state = self.failure, StateValues()
+        with eager.borrowed(failure.models):
             for expected in mismatch.calls:
-                model = conversion.models[conversion.programs.index(expected.program)]
+                model = failure.models[failure.programs.index(expected.program)]
                 call = TracedCall(model, expected.case.inputs, state)
                 if expected is not mismatch.calls[-1] and model.updates:
                     state = state | call.next_state()
@@ -144,7 +160,7 @@ class _Diagnosis:
                 if node in operands and isinstance(value, torch.Tensor | int):
                     seen[node] = Sketch.of(value) if isinstance(value, torch.Tensor) else value
 
-            with eager.borrowed(conversion.models):
+            with eager.borrowed(failure.models):
                 call.run(watch)
             magnified = finding.difference.ok  # the op's own error is within the tolerance
             rtol = finding.difference.relative_error / 4 if magnified else mismatch.tolerance.rtol
@@ -167,7 +183,7 @@ class _Diagnosis:
         progress.announce("Looking for the ops at fault")
         if (part := smallest_failing(graph, fails)) is None:
             return []
-        sizes = {name: n for program in self.conversion.programs for name, n in program.sample_sizes.items()}
+        sizes = {name: n for program in self.failure.programs for name, n in program.sample_sizes.items()}
         self.files["kernels.json"] = lambda: failed_kernels.store(part, failed_pass, sizes, self.options)
         self.files["repro.py"] = lambda: repro.REPLAY_SCRIPT
         sources = list(dict.fromkeys(node.source for node in part.nodes))
@@ -175,8 +191,8 @@ class _Diagnosis:
         return sources
 
     def converter(self, error: ConverterError) -> None:
-        for lowered in self.conversion.lowered:
-            if sources := self.narrow_down(lowered._graph, convert_graph, None):
+        for graph in self.failure.graphs:
+            if sources := self.narrow_down(graph, convert_graph, None):
                 error.sources = tuple(sources)
                 return
 
@@ -195,11 +211,12 @@ def _keeping(error: Exception, attempt: str) -> Iterator[None]:
         error.add_note(f"({attempt} failed too: {type(second).__name__}: {str(second).partition(chr(10))[0]})")
 
 
-def diagnose(conversion: Conversion, stage: str, error: Exception) -> None:
-    diagnosis = _Diagnosis(conversion, stage, error)
+def diagnose(failure: Failure) -> None:
+    diagnosis = _Diagnosis(failure)
+    error = failure.error
     with _keeping(error, "The search for the op at fault"):
         diagnosis.investigate()
-    if (folder := conversion.options.repro_dir) is None:
+    if (folder := failure.options.repro_dir) is None:
         if isinstance(error, ParityError | ConverterError):
             _extend(error, "To report this, convert with repro_dir=: that folder holds no weights and no data.")
         return
@@ -208,6 +225,6 @@ def diagnose(conversion: Conversion, stage: str, error: Exception) -> None:
         with _keeping(error, f"Making {name}"):
             files[name] = make()
     with _keeping(error, f"Writing {folder}"):
-        facts = {"stage": diagnosis.stage, "options": conversion.options.shaping(), "seconds": conversion.timings}
+        facts = {"stage": diagnosis.stage, "options": failure.options.shaping(), "seconds": failure.timings}
         repro.write_repro(folder, error, facts, files)
         _extend(error, f"The graph, versions and a script that repeats this failure: {folder}")

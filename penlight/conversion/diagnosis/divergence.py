@@ -18,7 +18,6 @@ from torch import fx
 
 from penlight.conversion.diagnosis import pieces, traced
 from penlight.conversion.diagnosis.traced import TracedCall
-from penlight.conversion.lowered import MlirLowered
 from penlight.conversion.parity.eager import as_array
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.lower import describe_shape
@@ -120,7 +119,7 @@ def _worst(differences: Iterable[Difference]) -> Difference:
 class _Search:
     def __init__(self, call: TracedCall, ends: Sequence[fx.Node], options: Options, tolerance: Tolerance) -> None:
         self.call, self.ends, self.tolerance = call, ends, tolerance
-        self.options, self.plain = Options(**options.shaping()), _WithoutPasses(**options.shaping())
+        self.options, self.plain = Options.restore(options.shaping()), _WithoutPasses.restore(options.shaping())
         self.inputs = [as_array(tensor) for tensor in call.inputs]
         self.ops = [node for node in traced.ancestors(ends) if _is_comparable(node)]
         self.program = call.lowered_up_to(self.ops, self.plain)
@@ -132,8 +131,8 @@ class _Search:
         graph = self.cutter.part(places)
         fed = [self.ops[self.cutter.fed[value]] for value in graph.inputs[len(self.inputs) :]]
         values = self.call.values([*fed, *(self.ops[place] for place in places)])
-        lowered = MlirLowered(pieces.as_program(graph, self.program.sample_sizes), self.options)
-        results = pieces.run(lowered, [*self.inputs, *(values[op] for op in fed)], **where)
+        program = pieces.as_program(graph, self.program.sample_sizes)
+        results = pieces.run(program, self.options, [*self.inputs, *(values[op] for op in fed)], **where)
         return [_difference(values[self.ops[i]], x, tolerance) for i, x in zip(places, results, strict=True)]
 
     def windows(self) -> Iterator[list[int]]:
@@ -141,7 +140,8 @@ class _Search:
         self.call.run(lambda node, value: sizes.__setitem__(node, 4 * value.numel() if _is_comparable(node) else 0))
         window, total = [], 0
         for place, op in enumerate(self.ops):
-            window += [place] * (op not in self.random)
+            if op not in self.random:
+                window.append(place)
             total += sizes[op]
             if window and (total > _WINDOW_BYTES or op is self.ops[-1]):
                 yield window
@@ -168,9 +168,9 @@ class _Search:
         """Compares all that the rest of the model reads of the ops up to this one."""
         last = self.ops[place]
         live = [op for op in self.ops[:place] if op in self.ends or any(user > last for user in op.users)] + [last]
-        lowered, values = MlirLowered(self.call.lowered_up_to(live, options), self.options), self.call.values(live)
+        program, values = self.call.lowered_up_to(live, options), self.call.values(live)
         try:
-            results = pieces.run(lowered, self.inputs, **where)
+            results = pieces.run(program, self.options, self.inputs, **where)
         except ExecutionError as error:
             return _failure(error)
         pairs = zip(live, results, strict=True)

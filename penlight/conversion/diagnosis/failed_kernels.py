@@ -11,6 +11,7 @@ from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.graph import Graph
 from penlight.converter.options import Options
 from penlight.converter.passes import legalizations, optimizations
+from penlight.converter.passes.narrowing import narrow_integers
 
 FORMAT_VERSION = 1
 _SMALL = 16
@@ -30,4 +31,6 @@ def store(graph: Graph, failed_pass: str | None, sample_sizes: Mapping[str, int]
 
 
 def run_pass(name: str, graph: Graph, options: Options) -> Graph:
-    return dict([*optimizations(), *legalizations(options.target)])[name](graph)
+    passes = dict([*optimizations(options.quantizing), *legalizations(options.target)])
+    passes["narrow integers"] = lambda wide: narrow_integers(wide, dict.fromkeys(range(len(wide.inputs))), 0)[0]
+    return passes[name](graph)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from penlight.conversion.assemble import assemble
-from penlight.conversion.lowered import MlirLowered
+from penlight.conversion.assemble import assemble, fit
+from penlight.conversion.portable_module import PortableModule, plain_interface
 from penlight.converter.ir import dims
 from penlight.converter.ir.graph import Graph, Value
 from penlight.converter.lower import Program, describe_shape
+from penlight.converter.options import Options
 from penlight.converter.passes.rewrite import Rebuilder
-from penlight.runtime.edge_model import EdgeModel
-from penlight.runtime.interface import DEFAULT_SIGNATURE, Interface, TensorInfo
+from penlight.runtime.interface import TensorInfo
 from penlight.runtime.structure import Structure
 
 
@@ -26,19 +26,18 @@ def as_program(graph: Graph, sample_sizes: Mapping[str, int]) -> Program:
     def infos(values: Sequence[Value], prefix: str) -> list[TensorInfo]:
         return [TensorInfo(f"{prefix}{i}", describe_shape(v), v.dtype.name, v.dtype.name) for i, v in enumerate(values)]
 
-    inputs, outputs = infos(graph.inputs, "x"), infos(graph.outputs, "y")
-    names = [info.name for info in inputs]
-    arguments = Structure("dict", dict.fromkeys(names, Structure("tensor")))
-    interface = Interface(DEFAULT_SIGNATURE, inputs, outputs, names, arguments, tuple_of(len(outputs)))
-    return Program(graph, interface, [], dict(sample_sizes))
+    return Program(graph, plain_interface(infos(graph.inputs, "x"), infos(graph.outputs, "y")), [], dict(sample_sizes))
 
 
-def run(lowered: MlirLowered, arrays: Sequence[np.ndarray], *, in_tensorflow: bool = False) -> list[np.ndarray]:
-    interface = lowered._program.interface
+def run(
+    program: Program, options: Options, arrays: Sequence[np.ndarray], *, in_tensorflow: bool = False
+) -> list[np.ndarray]:
+    interface = program.interface
     inputs = {info.name: np.asarray(x, info.dtype, order="C") for info, x in zip(interface.inputs, arrays, strict=True)}
-    outputs = (
-        lowered._run(inputs) if in_tensorflow else EdgeModel(*assemble([lowered])).executable.run(interface, inputs)
-    )
+    if in_tensorflow:
+        outputs = PortableModule.of(program).run(inputs)
+    else:
+        outputs = assemble([fit(program, options)], options).executable.run(interface, inputs)
     return [outputs[info.name] for info in interface.outputs]
 
 

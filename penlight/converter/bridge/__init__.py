@@ -4,6 +4,7 @@ JAX's own StableHLO never reaches the converter, which mistranslates some of it 
 transposed convolutions). This way a user's op also gets our passes, dynamic shapes and refusals by name.
 """
 
-from penlight.converter.bridge.tracing import call_jax
+from penlight.converter.bridge import elementwise, movement, windows
+from penlight.converter.bridge.tracing import PRIMITIVES, call_jax
 
-__all__ = ["call_jax"]
+__all__ = ["PRIMITIVES", "call_jax", "elementwise", "movement", "windows"]

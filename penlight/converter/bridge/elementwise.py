@@ -77,8 +77,10 @@ def integer_pow(x: Value, *, y: int, **_: Any) -> Value:
 
 @primitive("round")
 def round_half(x: Value, *, rounding_method: Any, **_: Any) -> Value:
-    if rounding_method.name == "TO_NEAREST_EVEN":
-        return ops.round_even(x)
+    return ops.round_even(x) if rounding_method.name == "TO_NEAREST_EVEN" else round_away_from_zero(x)
+
+
+def round_away_from_zero(x: Value) -> Value:
     whole = ops.trunc(x)
     return ops.where(abs(x - whole) >= 0.5, whole + ops.sign(x), whole)
 
@@ -92,12 +94,13 @@ def select_n(which: Value, first: Value, *others: Value, **_: Any) -> Value:
 
 @primitive("cumsum")
 def cumsum(x: Value, *, axis: int, reverse: bool, **_: Any) -> Value:
-    return ops.flip(ops.cumsum(ops.flip(x, [axis] * reverse), axis), [axis] * reverse)
+    flipped = [axis] if reverse else []
+    return ops.flip(ops.cumsum(ops.flip(x, flipped), axis), flipped)
 
 
 def _running(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     def lowering(x: Value, *, axis: int, reverse: bool, **_: Any) -> Value:
-        flipped = [axis] * reverse
+        flipped = [axis] if reverse else []
         return ops.flip(loops.prefix_scan(lambda a, b: [combine(a, b)], [ops.flip(x, flipped)], axis)[0], flipped)
 
     return lowering

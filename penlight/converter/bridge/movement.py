@@ -11,6 +11,7 @@ from penlight.converter.bridge.tracing import PRIMITIVES, primitive
 from penlight.converter.ir.dims import Dim, Shape
 from penlight.converter.ir.dtypes import I32
 from penlight.converter.ir.graph import TensorType, Value
+from penlight.converter.ops import ordering
 
 PRIMITIVES.update(
     transpose=lambda x, *, permutation, **_: ops.transpose(x, permutation),
@@ -107,6 +108,12 @@ def gather(
 ) -> Value:
     numbers = dimension_numbers
     batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    if mode.name != "FILL_OR_DROP" and len(numbers.start_index_map) == 1 and not batches:
+        (axis,), picked = numbers.start_index_map, indices.shape[:-1]
+        around = (*range(axis), *range(axis + len(picked), len(out.shape)))
+        whole_rows = out.shape == k.with_axis(x.shape, axis, *picked) and tuple(numbers.offset_dims) == around
+        if whole_rows and tuple(numbers.collapsed_slice_dims) == (axis,):  # as in an embedding
+            return ops.take(x, _clamped(ops.squeeze(indices, -1), x.shape[axis], 1), axis)
     places, inside = _addresses(
         x, indices, out.shape, numbers.offset_dims, numbers.collapsed_slice_dims, numbers.start_index_map, batches
     )
@@ -130,9 +137,8 @@ def _scatter(combine: str) -> Callable[..., Value]:
         # Updates that are out of range go to a spare element, which is cut off afterwards.
         places = ops.flatten(places if mode.name == "CLIP" else ops.where(inside, places, x.size))
         flat, updates = ops.pad_axis(ops.flatten(x), 0, 0, 1), ops.flatten(updates)
-        if combine in ("max", "min"):
-            sign = 1 if combine == "max" else -1
-            flat = ops.maximum(flat * sign, k.segment_max(updates * sign, places, count=flat.size)) * sign
+        if reduction := {"max": "amax", "min": "amin", "mul": "prod"}.get(combine):
+            flat = ordering.reduce_rows(flat, places, updates, reduction)
         else:
             flat = ops.put_rows(flat, places, -updates if combine == "sub" else updates, accumulate=combine != "set")
         return ops.reshape(ops.narrow(flat, 0, 0, x.size), x.shape)
@@ -141,4 +147,6 @@ def _scatter(combine: str) -> Callable[..., Value]:
 
 
 PRIMITIVES["scatter"] = _scatter("set")
-PRIMITIVES.update({f"scatter{dash}{name}": _scatter(name) for name in ("add", "sub", "max", "min") for dash in "-_"})
+PRIMITIVES.update(
+    {f"scatter{dash}{name}": _scatter(name) for name in ("add", "sub", "mul", "max", "min") for dash in "-_"}
+)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,8 +105,6 @@ class Walker:
 def call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `function` with a JAX array for each Value among the arguments, and a JAX size for each symbolic dim."""
     jax = import_quietly("jax")
-    for module in ("elementwise", "movement", "windows"):
-        importlib.import_module(f"{__package__}.{module}")
     leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
     operands = [leaf for leaf in leaves if isinstance(leaf, Value)]
     found = sorted(dims.symbols([leaf.shape if isinstance(leaf, Value) else leaf for leaf in leaves]), key=str)

@@ -79,6 +79,8 @@ class Builder:
                     return scope._known[key].results
                 scope = scope.parent
             self._known[key] = node
+        for size in node.defined_sizes:  # it may have been named for another graph
+            self.root._size_count = max(self.root._size_count, int(size.name.removeprefix(dims.FOUND)))
         self.graph.nodes.append(node)
         self._nodes.add(node)
         return node.results

@@ -111,7 +111,7 @@ def recurrent(
         places = range(layer * sides, (layer + 1) * sides)
         directions = [_Direction(cell, weights[i * each : (i + 1) * each], has_biases) for i in places]
         initial = [[ops.pick(part, 0, i) for part in state] for i in places]
-        x, final = _layer(x, directions, initial, options.unroll_rnn or options.target == "gpu")
+        x, final = _layer(x, directions, initial, options.unroll_rnn or not options.target.loops)
         finals += final
     return [ops.swapaxes(x, 0, 1) if batch_first else x, *(ops.stack(parts, 0) for parts in zip(*finals, strict=True))]
 

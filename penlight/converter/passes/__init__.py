@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
-from penlight.converter.ir.graph import Graph
 from penlight.converter.passes import activations, algebra, fusion, limits, movement, products, spelling
 from penlight.converter.passes.demand import compute_only_what_is_kept
 from penlight.converter.passes.layout import choose_layouts
-from penlight.converter.passes.rewrite import Rules, rewrite
-from penlight.converter.passes.targets import delegates, gpu, micro
-
-Pass = Callable[[Graph], Graph]
+from penlight.converter.passes.rewrite import Pass, Rules, rewrite
+from penlight.converter.passes.targets import delegates, fitting_for
+from penlight.targets.target import Target
 
 SIMPLIFY = algebra.RULES + movement.RULES
 
@@ -32,16 +30,11 @@ def optimizations(quantizing: bool = False, pinned: Collection[str] = ()) -> Ite
     yield "reorder layers", applying(products.AFTER_FUSION + fusion.RULES)
 
 
-def legalizations(target: str) -> Iterator[tuple[str, Pass]]:
+def legalizations(target: Target) -> Iterator[tuple[str, Pass]]:
     """These leave only what the builtins of the target can run."""
-    special = {"cpu": delegates.CPU_RULES, "gpu": gpu.RULES}.get(target, Rules())
-    yield "suit delegates", functools.partial(rewrite, rules=delegates.RULES + special)
-    yield "fit limits", functools.partial(limits.fit_limits, target=target)
+    fitting = fitting_for(target)
+    yield "suit delegates", functools.partial(rewrite, rules=delegates.RULES + fitting.early)
+    yield "fit limits", functools.partial(limits.fit_limits, max_rank=target.max_rank)
     # Fitting ranks may have added broadcasts.
-    rules = delegates.RULES + spelling.RULES + (gpu.FOUR_AXES if target == "gpu" else Rules())
-    yield "choose spellings", functools.partial(rewrite, rules=rules)
-    if target == "gpu":
-        yield "equalize ranks", gpu.equalize_ranks
-        yield "check for the GPU", gpu.refuse_the_rest
-    if target == "micro":
-        yield "fit micro", micro.fit_micro
+    yield "choose spellings", functools.partial(rewrite, rules=delegates.RULES + spelling.RULES + fitting.late)
+    yield from fitting.last

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from penlight.converter import kernels as k
@@ -14,8 +12,8 @@ from penlight.converter.ir.dtypes import F32, I32, I64, lowest
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.ops import integers, ordering
 from penlight.converter.passes.ranks import lower_rank
-from penlight.converter.passes.rewrite import MAX_ROUNDS, Rebuilder, Rules
-from penlight.errors import Problem, Unsupported, UnsupportedOpsError
+from penlight.converter.passes.rewrite import Rebuilder, Replacement, Rules, readers, settle
+from penlight.errors import Unsupported
 
 PORTABLE_RANK = 4
 """The highest rank that GPU delegates take. Higher ones are avoided wherever merging axes is enough."""
@@ -60,7 +58,7 @@ def _sorted_segments(kernel: k.Kernel, x: Value, ids: Value, *, count: Dim) -> V
     return ordering.reduce_segments(combine, x, ids, ops.full([count], start, x.dtype))
 
 
-def _fit_type(node: Node, operands: list[Value]) -> Any:
+def _fit_type(node: Node, operands: list[Value]) -> Replacement:
     kernel = node.kernel
     data = operands[kernel.data]
     if not data or data[0].dtype in kernel.dtypes or node.regions:
@@ -94,39 +92,20 @@ def _readable_when_empty(x: Value) -> Value:
     return ops.take(x, ops.arange(x.shape[axes[0]]), axes[0])
 
 
-class _Limits(Rebuilder):
-    def __init__(self, graph: Graph, target: str) -> None:
-        super().__init__()
-        self.target = target
-        # Merging their axes would put a RESHAPE last again.
-        self.last_gathers = {x.made_by(k.gather) for x in graph.outputs if _maybe_empty_axes(x)}
-        self.changed = False
-        self.problems: list[Problem] = []
-
-    def visit(self, node: Node) -> None:
-        operands = [self.read(operand) for operand in node.operands]
-        try:
-            replacement = _fit_type(node, list(operands))
-            portable = min(PORTABLE_RANK, node.kernel.max_rank)
-            too_high = max(v.rank for v in (*operands, *node.results)) > portable
-            if replacement is None and too_high and node not in self.last_gathers:
-                replacement = lower_rank(node, operands, portable if self.target == "gpu" else node.kernel.max_rank)
-        except Unsupported as refusal:
-            self.problems.append(Problem(node.source, str(refusal)))
-            replacement = None
-        self.changed |= replacement is not None
-        self.define(node, self.copy(node, operands) if replacement is None else replacement)
-
+class _ReadableOutputs(Rebuilder):
     def output(self, value: Value, nested: bool) -> Value:
         return self.read(value) if nested else _readable_when_empty(self.read(value))
 
 
-def fit_limits(graph: Graph, target: str) -> Graph:
-    for _ in range(MAX_ROUNDS):
-        limits = _Limits(graph, target)
-        graph = limits.run(graph)
-        if limits.problems:
-            raise UnsupportedOpsError(limits.problems)
-        if not limits.changed:
-            return graph
-    raise AssertionError("fitting kernels to their limits does not settle")
+def fit_limits(graph: Graph, max_rank: int | None) -> Graph:
+    def fit(node: Node, operands: list[Value]) -> Replacement:
+        if (retyped := _fit_type(node, list(operands))) is not None:
+            return retyped
+        if max(v.rank for v in (*operands, *node.results)) <= min(PORTABLE_RANK, node.kernel.max_rank):
+            return None
+        if node.kernel is k.gather and _maybe_empty_axes(node.result) and None in readers(node.result):
+            return None  # merging its axes would put a RESHAPE last again
+        return lower_rank(node, operands, min(max_rank or node.kernel.max_rank, node.kernel.max_rank))
+
+    graph = settle(graph, fit)
+    return settle(_ReadableOutputs().run(graph), fit) if any(map(_maybe_empty_axes, graph.outputs)) else graph

@@ -12,12 +12,17 @@ from penlight.converter import kernels as k
 from penlight.converter.ir import builder, dims
 from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.graph import Graph, Node, Value
+from penlight.errors import Problem, Unsupported, UnsupportedOpsError
 
-MAX_ROUNDS = 12
+MAX_ROUNDS = 100
 _LARGEST_FOLDED_WEIGHT = 1 << 25
 """In elements. Each folding holds a copy of its weight while that is written."""
 
-Rule = Callable[..., "Value | Sequence[Value] | None"]
+Replacement = Value | Sequence[Value] | None
+Rule = Callable[..., Replacement]
+Replace = Callable[[Node, list[Value]], Replacement]
+"""Gets a node and its new operands. It may refuse the node by raising Unsupported."""
+Pass = Callable[[Graph], Graph]
 
 
 def prune(graph: Graph) -> Graph:
@@ -103,17 +108,20 @@ class Rules:
             joined.by_kernel[kernel] += rules
         return joined
 
-    def apply(self, kernel: k.Kernel, operands: Sequence[Value], attrs: dict[str, Any]) -> Any:
+    def apply(self, kernel: k.Kernel, operands: Sequence[Value], attrs: dict[str, Any]) -> Replacement:
         for rule, shared in self.by_kernel.get(kernel, ()):
-            if (replacement := rule(*[kernel] * shared, *operands, **attrs)) is not None:
+            if (replacement := rule(*((kernel, *operands) if shared else operands), **attrs)) is not None:
+                _rewriter.get().last_rule = getattr(rule, "__name__", kernel.name)
                 return replacement
         return None
 
 
 class _Rewriter(Rebuilder):
-    def __init__(self, graph: Graph, rules: Rules, pinned: Collection[str]) -> None:
+    def __init__(self, graph: Graph, replace: Replace, pinned: Collection[str]) -> None:
         super().__init__()
-        self.rules, self.changed = rules, False
+        self.replace, self.last_rule = replace, ""
+        self.fired: set[str] = set()
+        self.problems: list[Problem] = []
         self.uses = Counter(graph.reads())
         self.readers: dict[Value, list[Node | None]] = defaultdict(list)
         for node in graph.walk():
@@ -126,8 +134,13 @@ class _Rewriter(Rebuilder):
 
     def visit(self, node: Node) -> None:
         operands = [self.read(operand) for operand in node.operands]
-        replacement = self.rules.apply(node.kernel, operands, node.attrs)
-        self.changed |= replacement is not None
+        replacement, self.last_rule = None, f"the fitting of {node.kernel.name}"
+        try:
+            replacement = self.replace(node, list(operands))
+        except Unsupported as refusal:
+            self.problems.append(Problem(node.source, str(refusal)))
+        if replacement is not None:
+            self.fired.add(self.last_rule)
         self.define(node, self.copy(node, operands) if replacement is None else replacement)
         for old in node.results:
             if (new := self.mapped[old]) is not old:
@@ -139,18 +152,24 @@ class _Rewriter(Rebuilder):
 _rewriter: contextvars.ContextVar[_Rewriter] = contextvars.ContextVar("rewriter")
 
 
-def rewrite(graph: Graph, rules: Rules, pinned: Collection[str] = ()) -> Graph:
-    """Applies the rules until none matches."""
+def settle(graph: Graph, replace: Replace, pinned: Collection[str] = ()) -> Graph:
+    """Replaces nodes, round after round, until there is none left to replace."""
     for _ in range(MAX_ROUNDS):
-        rewriter = _Rewriter(graph, rules, pinned)
+        rewriter = _Rewriter(graph, replace, pinned)
         token = _rewriter.set(rewriter)
         try:
             graph = rewriter.run(graph)
         finally:
             _rewriter.reset(token)
-        if not rewriter.changed:
-            break
-    return graph
+        if rewriter.problems:
+            raise UnsupportedOpsError(rewriter.problems)
+        if not rewriter.fired:
+            return graph
+    raise AssertionError(f"after {MAX_ROUNDS} rounds these rules still fire: {', '.join(sorted(rewriter.fired))}")
+
+
+def rewrite(graph: Graph, rules: Rules, pinned: Collection[str] = ()) -> Graph:
+    return settle(graph, lambda node, operands: rules.apply(node.kernel, operands, node.attrs), pinned)
 
 
 def sole_producer(value: Value, *kernels: k.Kernel) -> Node | None:

@@ -1,1 +1,1 @@
-"""The kernel graph as StableHLO, in two readings: a portable one, and one for the TFLite converter."""
+"""Kernel graphs as StableHLO, portable or for the TFLite converter, and StableHLO as kernel graphs."""

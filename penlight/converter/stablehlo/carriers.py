@@ -19,7 +19,8 @@ from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.dtypes import I32
 from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.stablehlo.captures import isolate_captures
-from penlight.converter.stablehlo.emitter import Emitter, literal, new_context, tensor_type, to_vhlo
+from penlight.converter.stablehlo.emitter import Emitter, literal, tensor_type
+from penlight.converter.stablehlo.modules import new_context, to_vhlo
 from penlight.flatbuffer.barriers import BARRIER
 from penlight.flatbuffer.splice import PLACEHOLDER
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import io
 import json
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -21,41 +20,8 @@ from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.dtypes import BOOL, F32, DType
 from penlight.converter.ir.graph import Graph, Node, TensorType, Value
 from penlight.converter.kernels.composite import closed, composite
-from penlight.errors import Source
 from penlight.support import formula
 from penlight.support.formula import Formula
-
-VHLO_VERSION = "1.10.0"
-
-
-def new_context() -> ir.Context:
-    """A context with the dialects that we use, without importing JAX. Wraps jaxlib's private registration."""
-    from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-
-    registry = ir.DialectRegistry()
-    _jax_mlir_ext.register_dialects(registry)
-    context = ir.Context()
-    context.append_dialect_registry(registry)
-    context.enable_multithreading(False)
-    stablehlo.register_dialect(context)
-    context.load_all_available_dialects()
-    return context
-
-
-def to_vhlo(module: ir.Module) -> bytes:
-    with module.context:
-        # Serializing converts the module in place, so it gets a copy.
-        return stablehlo.serialize_portable_artifact_str(to_bytecode(module), VHLO_VERSION)
-
-
-def from_vhlo(vhlo: bytes) -> ir.Module:
-    return stablehlo.deserialize_portable_artifact(new_context(), vhlo)
-
-
-def to_bytecode(module: ir.Module) -> bytes:
-    output = io.BytesIO()
-    module.operation.write_bytecode(output)
-    return output.getvalue()
 
 
 def element_type(dtype: DType) -> ir.Type:
@@ -81,11 +47,6 @@ def literal(array: np.ndarray) -> ir.Value:
     return stablehlo.constant(
         ir.DenseElementsAttr.get(np.array(array, order="C"), type=kind.element_type, shape=array.shape)
     )
-
-
-def location(source: Source, fallback: str) -> ir.Location:
-    line = ir.Location.file(source.file, source.line, 0) if source.file else None
-    return ir.Location.name(source.module or fallback, line)
 
 
 def attribute(value: Any) -> ir.Attribute:
@@ -126,7 +87,7 @@ class Emitter(abc.ABC):
     def pack(self, sizes: Sequence[ir.Value], shape: tuple[int, ...]) -> ir.Value: ...
 
     def locate(self, node: Node) -> ir.Location:
-        return location(node.source, node.kernel.name)
+        return ir.Location.name(node.source.module or node.kernel.name)
 
     def emit(self, graph: Graph, arguments: Sequence[Value], context: ir.Context) -> ir.Module:
         with context, ir.Location.unknown():
@@ -134,7 +95,7 @@ class Emitter(abc.ABC):
             self.function("main", "public", graph, arguments)
         return self.module
 
-    def function(self, name: str, visibility: str, graph: Graph, arguments: Sequence[Value]) -> None:
+    def function(self, name: str, visibility: str, graph: Graph, arguments: Sequence[Value]) -> func.FuncOp:
         with ir.InsertionPoint(self.module.body):
             function = func.FuncOp(name, ([*map(tensor_type, arguments)], [*map(tensor_type, graph.outputs)]))
             function.sym_visibility = ir.StringAttr.get(visibility)
@@ -148,21 +109,22 @@ class Emitter(abc.ABC):
                 self.learn_sizes(value)
             func.ReturnOp(self.body(graph))
         self.values, self.size_sources = around
+        return function
 
     def composite(self, node: Node) -> Sequence[ir.Value]:
         (region,) = node.regions
         self.composites += 1
         name = f"{node['name']}.{self.composites}"
-        self.function(name, "private", closed(region), region.inputs)
-        return self.call_composite(node, name, [self.read(value) for value in node.operands])
+        function = self.function(name, "private", closed(region), region.inputs)
+        return self.call_composite(node, function, [self.read(value) for value in node.operands])
 
-    def call_composite(self, node: Node, function: str, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    def call_composite(self, node: Node, function: func.FuncOp, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
         attributes = {key: attribute(value) for key, value in node["attributes"]}
         return stablehlo.CompositeOp(
             [*map(tensor_type, node.results)],
             operands,
             node["name"],
-            function,
+            function.name.value,
             composite_attributes=ir.DictAttr.get(attributes),
         ).results
 

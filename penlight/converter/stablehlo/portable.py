@@ -1,7 +1,7 @@
 """The portable reading: plain StableHLO, in which each kernel calls its JAX reference.
 
 With fixed shapes the call is a `stablehlo.composite "tfl.<op>"`. With dynamic ones it is a `func.call`, since
-XlaCallModule rejects a composite whose shapes it has refined.
+XlaCallModule rejects a composite whose shapes it has refined. Either way the function's tag names the kernel.
 """
 
 from __future__ import annotations
@@ -17,13 +17,19 @@ from penlight.converter import kernels as k
 from penlight.converter.ir import dims
 from penlight.converter.ir.dtypes import BOOL, I32
 from penlight.converter.ir.graph import Graph, Node, TensorType, Value
-from penlight.converter.stablehlo.emitter import Emitter, attribute, literal, new_context, tensor_type
+from penlight.converter.stablehlo.emitter import Emitter, attribute, literal, tensor_type
+from penlight.converter.stablehlo.modules import main_of, new_context
 from penlight.converter.stablehlo.references import Reference, trace_reference
+from penlight.converter.stablehlo.tags import SHAPES, Tag, annotate, location_of, set_tag
 
 
 def _as_type(value: ir.Value, wanted: ir.Type) -> ir.Value:
     """Bridges two views of which sizes are fixed."""
     return value if value.type == wanted else stablehlo.convert(wanted, value)
+
+
+def _tag(node: Node) -> Tag:
+    return Tag(node.kernel.name, len(node.operands), node.attrs)
 
 
 class _PortableEmitter(Emitter):
@@ -35,15 +41,28 @@ class _PortableEmitter(Emitter):
         assert value.constant is not None
         return literal(value.constant.load())
 
+    def locate(self, node: Node) -> ir.Location:
+        return location_of(node.source, node.kernel.name)
+
+    def node(self, node: Node) -> Sequence[ir.Value]:
+        results = super().node(node)
+        if node.kernel in (k.sizes, k.bind_size):  # they have no op of their own to hold the tag
+            results = [stablehlo.convert(results[0].type, results[0])]
+        if node.kernel in (k.sizes, k.bind_size, k.branch, k.loop):
+            set_tag(results[0].owner, _tag(node))
+        return results
+
     def kernel(self, node: Node) -> Sequence[ir.Value]:
         operands = [self.read(operand) for operand in node.operands]
         dynamic = bool(dims.symbols((*(v.shape for v in (*node.operands, *node.results)), *node.attrs.values())))
         if dynamic and node.kernel is k.reshape:  # JAX would want a proof that the sizes match
-            return [self._reshape(operands[0], node.result)]
+            reshaped = self._reshape(operands[0], node.result)
+            set_tag(reshaped.owner, _tag(node))
+            return [reshaped]
         call = (node.kernel, tuple(operand.type for operand in node.operands), tuple(node.attrs.items()))
         reference = trace_reference(*call)
         if call not in self.functions:
-            self.functions[call] = self._import(reference, f"tfl.{node.kernel.name}.{len(self.functions)}")
+            self.functions[call] = self._import(reference, f"tfl.{node.kernel.name}.{len(self.functions)}", _tag(node))
         name, signature = self.functions[call]
         operands += [self._witness(size) for size in reference.extra_sizes]
         operands = [_as_type(*pair) for pair in zip(operands, signature.inputs, strict=True)]
@@ -55,13 +74,16 @@ class _PortableEmitter(Emitter):
                 signature.results, operands, f"tfl.{node.kernel.name}", name, composite_attributes=attrs
             ).results
         if node.defined_sizes:
-            return [self._first_rows(results[0], results[1], node.result)]
+            rows = self._first_rows(results[0], results[1], node.result)
+            set_tag(rows.owner, Tag(None, 1))
+            return [rows]
         return [_as_type(result, tensor_type(value)) for result, value in zip(results, node.results, strict=True)]
 
-    def call_composite(self, node: Node, function: str, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    def call_composite(self, node: Node, function: func.FuncOp, operands: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        set_tag(function, _tag(node))
         if all(dims.is_static(value.shape) for value in (*node.operands, *node.results)):
             return super().call_composite(node, function, operands)
-        return func.CallOp([*map(tensor_type, node.results)], function, operands).results
+        return func.CallOp(function, operands).results
 
     def _reshape(self, x: ir.Value, result: Value) -> ir.Value:
         if dims.is_static(result.shape):
@@ -81,7 +103,7 @@ class _PortableEmitter(Emitter):
             lambda: stablehlo.dynamic_broadcast_in_dim(kind, literal(np.array(False)), self.sizes([size]), []),
         )
 
-    def _import(self, reference: Reference, name: str) -> tuple[str, ir.FunctionType]:
+    def _import(self, reference: Reference, name: str, tag: Tag) -> tuple[str, ir.FunctionType]:
         module = ir.Module.parse(reference.bytecode)
         functions = list(module.body.operations)
         for function in functions:
@@ -93,7 +115,9 @@ class _PortableEmitter(Emitter):
             ir.SymbolTable.set_visibility(function, "private")
         for function in functions:
             self.module.body.append(function)
-        return name, next(function.type for function in functions if function.name.value == name)
+        entry = next(function for function in functions if function.name.value == name)
+        set_tag(entry, tag)
+        return name, entry.type
 
     def axis_size(self, tensor: ir.Value, axis: int) -> ir.Value:
         return stablehlo.get_dimension_size(tensor, axis)
@@ -116,4 +140,6 @@ def emit_portable(graph: Graph, arguments: Sequence[Value]) -> ir.Module:
     if any(not dims.is_static(value.shape) for value in (*arguments, *graph.reads())):
         # XlaCallModule refines shapes only if this is set.
         module.operation.attributes["jax.uses_shape_polymorphism"] = ir.BoolAttr.get(True, module.context)
+        with module.context:
+            annotate(main_of(module), SHAPES, [[*map(dims.to_formula, value.shape)] for value in arguments])
     return module

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import chlo
+from jaxlib.mlir.dialects import stablehlo
 
 from penlight.converter import kernels as k
 from penlight.converter.ir import dims
 from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.dtypes import BOOL
 from penlight.converter.ir.graph import TensorType, Value
-from penlight.converter.stablehlo.emitter import new_context, to_bytecode
+from penlight.converter.stablehlo.modules import parse_module, run_passes, to_bytecode, walk
 from penlight.support.quiet import captured_native_stderr, import_quietly
 
 
@@ -75,23 +74,10 @@ def trace_reference(kernel: k.Kernel, types: tuple[TensorType, ...], attrs: tupl
 
 
 def _plain(text: str) -> bytes:
-    """The module without JAX's shape assertions and without ops from outside StableHLO."""
-    with new_context() as context:
-        chlo.register_dialect(context)
-        module = ir.Module.parse(text)
-        assertions = []
-
-        def visit(operation: ir.Operation) -> ir.WalkResult:
-            if (
-                operation.name == "stablehlo.custom_call"
-                and operation.attributes["call_target_name"].value == "shape_assertion"
-            ):
-                assertions.append(operation)
-            return ir.WalkResult.ADVANCE
-
-        module.operation.walk(visit)
-        for assertion in assertions:
-            assertion.erase()
-        # JAX records the Python stack of whoever traced first.
-        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-        return to_bytecode(module)
+    """The module without JAX's shape assertions, and without the Python stack of whoever traced it first."""
+    module = parse_module(text)
+    for op in list(walk(module.operation)):
+        if isinstance(op, stablehlo.CustomCallOp) and op.call_target_name.value == "shape_assertion":
+            op.erase()
+    run_passes(module, "strip-debuginfo")
+    return to_bytecode(module)

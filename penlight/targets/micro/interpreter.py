@@ -16,7 +16,7 @@ from penlight.support.quiet import captured_native_stderr
 _STEP = 256
 
 
-class Trial(NamedTuple):
+class MicroRun(NamedTuple):
     arena_bytes: int
     """An arena in which the model was loaded and run."""
     outputs: list[np.ndarray]
@@ -37,7 +37,7 @@ def _run(content: bytes, arena_bytes: int, inputs: Sequence[np.ndarray]) -> Any:
     return interpreter
 
 
-def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count: int) -> Trial:
+def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count: int) -> MicroRun:
     failure = None
     with captured_native_stderr() as log:
         try:
@@ -52,12 +52,12 @@ def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count:
     while True:  # planning the arena takes some room that is free again afterwards
         try:
             _run(content, size, inputs)
-            return Trial(size, [interpreter.get_output(index) for index in range(output_count if inputs else 0)])
+            return MicroRun(size, [interpreter.get_output(index) for index in range(output_count if inputs else 0)])
         except RuntimeError:
             size, step = min(size + step, roomy), 2 * step
 
 
-def try_on_micro(content: bytes, estimate: int, inputs: Sequence[np.ndarray] = (), output_count: int = 0) -> Trial:
+def try_on_micro(content: bytes, estimate: int, inputs: Sequence[np.ndarray] = (), output_count: int = 0) -> MicroRun:
     """Without inputs the model is only loaded."""
     try:
         return call_isolated(_try, content, 4 * estimate + (1 << 20), inputs, output_count)

@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from penlight.flatbuffer.names import operator_name, text, type_name
 from penlight.flatbuffer.soundness import is_constant
+from penlight.targets.target import Obstacle
 
 _TYPES_OF_OPS = {
     "float32": "CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG NEG ROUND SIN SQRT SQUARE",
@@ -52,6 +53,10 @@ def takes(name: str, dtype: str) -> bool:
     return not TYPES[name] or dtype in TYPES[name]
 
 
+def takes_integers(name: str, bits: int) -> bool:
+    return name not in TYPES or takes(name, f"int{bits}")
+
+
 def resolver_method(name: str) -> str:
     """The method of MicroMutableOpResolver that registers a builtin."""
     return "Add" + _METHODS.get(name, name.title().replace("_", ""))
@@ -89,10 +94,10 @@ def _problem(model: schema.ModelT, graph: schema.SubGraphT, operator: schema.Ope
     return None
 
 
-def micro_obstacles(model: schema.ModelT) -> Iterator[tuple[str, str, str]]:
-    """For each op of a sound model that TFLite Micro cannot run: its name, its result's name, and why."""
+def micro_obstacles(model: schema.ModelT) -> Iterator[Obstacle]:
+    """Each op of a sound model that TFLite Micro cannot run."""
     for graph in model.subgraphs:
         for operator in graph.operators:
             name = operator_name(model.operatorCodes[operator.opcodeIndex])
             if problem := _problem(model, graph, operator, name):
-                yield name, text(graph.tensors[operator.outputs[0]].name) if operator.outputs else "", problem
+                yield Obstacle(name, text(graph.tensors[operator.outputs[0]].name) if operator.outputs else "", problem)

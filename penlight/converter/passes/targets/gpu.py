@@ -16,6 +16,7 @@ from penlight.converter.ir.dtypes import BOOL, F32
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.algebra import POINTWISE
 from penlight.converter.passes.rewrite import Rebuilder, Rules
+from penlight.converter.passes.targets import Fitting
 from penlight.errors import Problem, UnsupportedOpsError
 from penlight.targets import gpu
 
@@ -205,3 +206,6 @@ class _EqualRanks(Rebuilder):
 def equalize_ranks(graph: Graph) -> Graph:
     """The accelerator takes a tensor's first axis for the batch, so it broadcasts wrongly between ranks."""
     return _EqualRanks().run(graph)
+
+
+FITTING = Fitting(RULES, FOUR_AXES, [("equalize ranks", equalize_ranks), ("check for the GPU", refuse_the_rest)])

@@ -15,7 +15,8 @@ from penlight.converter.ir.dtypes import BOOL, F32, I32, I64
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.kernels.composite import composite
 from penlight.converter.passes.ranks import lower_rank
-from penlight.converter.passes.rewrite import MAX_ROUNDS, Rebuilder, Rules
+from penlight.converter.passes.rewrite import Rebuilder, Replacement, Rules, settle
+from penlight.converter.passes.targets import Fitting
 from penlight.errors import Problem, Source, Unsupported, UnsupportedOpsError
 from penlight.targets.micro import limits
 
@@ -118,7 +119,7 @@ def _largest(value: Value) -> float:
     return math.inf
 
 
-def _in_floats(node: Node, operands: list[Value]) -> Any:
+def _in_floats(node: Node, operands: list[Value]) -> Replacement:
     """Moves or counts small integers as floats, which is exact."""
     kernel, data = node.kernel, operands[node.kernel.data]
     growth = data[0].size if kernel in (k.reduce_sum, k.cumsum) else 1
@@ -129,9 +130,11 @@ def _in_floats(node: Node, operands: list[Value]) -> Any:
     return [ops.cast(new, old.dtype) for new, old in zip(kernel.emit(operands, node.attrs), node.results, strict=True)]
 
 
-def _replacement(node: Node, operands: list[Value]) -> Any:
+def _replacement(node: Node, operands: list[Value]) -> Replacement:
     """None if Micro runs the node as it is."""
     kernel = node.kernel
+    if node.regions or kernel is k.fake_quant:
+        return None
     name = kernel.builtin(operands, node.attrs).name.upper()
     typed = [*operands[kernel.data][:1], *(node.results if kernel is k.cast else ())]
     missing = [value.dtype for value in typed if name in limits.TYPES and not limits.takes(name, value.dtype.name)]
@@ -150,34 +153,19 @@ def _replacement(node: Node, operands: list[Value]) -> Any:
     raise Unsupported(f"TFLite Micro's {name} does not take {missing[0]}. Compute this step in float32.")
 
 
-class _Fitter(Rebuilder):
-    def __init__(self) -> None:
-        super().__init__()
-        self.changed = False
-        self.problems: list[Problem] = []
+class _Inliner(Rebuilder):
+    """Micro has no delegate that could take a composite."""
 
     def visit(self, node: Node) -> None:
-        operands = [self.read(operand) for operand in node.operands]
-        if node.kernel is composite:  # Micro has no delegate that could take it
-            (region,) = node.regions
-            self.mapped.update(zip(region.inputs, operands, strict=True))
-            self.visit_all(region)
-            self.changed = True
-            self.define(node, [self.read(value) for value in region.outputs])
+        if node.kernel is not composite:
+            super().visit(node)
             return
-        try:
-            is_custom = not node.regions and node.kernel.builtin(operands, node.attrs).name.startswith("custom_call.")
-            replacement = None if node.regions or is_custom else _replacement(node, list(operands))
-        except Unsupported as refusal:
-            self.problems.append(Problem(node.source, str(refusal)))
-            replacement = None
-        self.changed |= replacement is not None
-        self.define(node, self.copy(node, operands) if replacement is None else replacement)
-
-    def visit_all(self, region: Graph) -> None:
-        for node in region.nodes:
-            builder.current().source = node.source
-            self.visit(node)
+        (region,) = node.regions
+        self.mapped.update(zip(region.inputs, map(self.read, node.operands), strict=True))
+        for inner in region.nodes:
+            builder.current().source = inner.source
+            self.visit(inner)
+        self.define(node, [self.read(value) for value in region.outputs])
 
 
 def _refuse_dynamic_sizes(graph: Graph) -> None:
@@ -192,11 +180,7 @@ def _refuse_dynamic_sizes(graph: Graph) -> None:
 
 def fit_micro(graph: Graph) -> Graph:
     _refuse_dynamic_sizes(graph)
-    for _ in range(MAX_ROUNDS):
-        fitter = _Fitter()
-        graph = fitter.run(graph)
-        if fitter.problems:
-            raise UnsupportedOpsError(fitter.problems)
-        if not fitter.changed:
-            return graph
-    raise AssertionError("fitting kernels to TFLite Micro does not settle")
+    return settle(_Inliner().run(graph), _replacement)
+
+
+FITTING = Fitting(last=[("fit micro", fit_micro)])

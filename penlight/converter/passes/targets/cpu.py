@@ -1,0 +1,5 @@
+"""For `target="cpu"`."""
+
+from penlight.converter.passes.targets import Fitting, delegates
+
+FITTING = Fitting(early=delegates.CPU_RULES)
