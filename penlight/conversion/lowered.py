@@ -189,7 +189,7 @@ class MlirLowered:
             if np.array_equal(array, old.load()):
                 found[name] = old
             else:
-                key = digest(name, zlib.crc32(array))
+                key = digest(name, zlib.crc32(array.data))
                 found[name] = Constant(key, old.shape, old.dtype, functools.partial(np.asarray, array), name=old.name)
         return found
 

@@ -103,7 +103,9 @@ class PortableModule:
         inputs = [*map(_info, _names(input_names, defaults, "input_names"), main.type.inputs)]
         formulas = tags.annotation(main, tags.SHAPES)
         for place, info in enumerate(inputs):
-            named = [f"{info.name}_dim{axis}" if size is None else size for axis, size in enumerate(info.shape)]
+            named: list[formula.Formula | None] = [
+                f"{info.name}_dim{axis}" if size is None else size for axis, size in enumerate(info.shape)
+            ]
             info.shape = formulas[place] if formulas else named
         defaults = [f"output_{place}" for place in range(len(main.type.results))]
         interface = plain_interface(
