@@ -1,11 +1,14 @@
 """Converts a pretrained ResNet-50, prints its parity with PyTorch and classifies a photo."""
 
+import logging
+
 import skimage.data
 import torch
 import transformers
 
 import penlight
 
+logging.disable(logging.WARNING)  # transformers loads torchao where it is installed, which warns of missing GPU code
 model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
 photo = torch.from_numpy(skimage.data.chelsea()[:, 75:375]).permute(2, 0, 1)[None] / 255
 photo = torch.nn.functional.interpolate(photo, size=224, mode="bilinear", antialias=True)

@@ -1,4 +1,4 @@
-"""Runs the kernel tests on other releases of TensorFlow and torch: `make test-versions`.
+"""Runs the kernel tests on other releases of TensorFlow, torch and LiteRT: `make test-versions`.
 
 Each release gets a venv of its own, which holds that release and whatever it needs in another version. The rest
 comes from the development venv, which must be the one that runs this script.
@@ -19,6 +19,7 @@ RELEASES = {
     "pinned": [],
     "tf-2.21": [f"{TENSORFLOW}==2.21.*"],
     "tf-nightly": ["--upgrade", "tf-nightly-cpu"],
+    "litert-2.4": ["ai-edge-litert==2.4.*"],
     "torch-2.14": ["torch==2.14.*"],
 }
 SHOW_VERSIONS = "import tensorflow as tf, torch; print(f'TensorFlow {tf.__version__}, torch {torch.__version__}')"
@@ -40,7 +41,7 @@ def python_with(name: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", metavar="RELEASE", help=f"of {', '.join(RELEASES)} (default: all)")
-    parser.add_argument("--tests", nargs="+", default=["tests/test_kernels.py", "tests/test_smoke.py"])
+    parser.add_argument("--tests", nargs="+", default=["tests/converter/test_kernels.py", "tests/test_smoke.py"])
     arguments = parser.parse_args()
     if unknown := set(arguments.releases) - RELEASES.keys():
         parser.error(f"{unknown.pop()} is not one of {', '.join(RELEASES)}")

@@ -1,42 +1,26 @@
-"""Turns floats into integers and scales. The affine arithmetic is ai-edge-quantizer's."""
+"""Turns floats into integers and scales."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-
-from penlight.support.quiet import import_quietly
 
 _CHUNK_ELEMENTS = 1 << 17
 """Weights are encoded in pieces that stay in the cache."""
 _INT4_REACH = (0.86, 0.93, 1.0, 1.07)
 """The scales that are tried for each int4 block, relative to the one that just fits its extremes."""
 _FLOAT16 = np.finfo(np.float16)
+_NARROWEST_RANGE = 1e-9
 
 
-@functools.cache
-def _library() -> tuple[Any, Any]:
-    """The one use of ai-edge-quantizer's modules, which its top level does not export."""
-    arithmetic = import_quietly("ai_edge_quantizer.algorithms.uniform_quantize.uniform_quantize_tensor")
-    return arithmetic, import_quietly("ai_edge_quantizer.qtyping")
-
-
-def _affine(low: Any, high: Any, bits: int, symmetric: bool) -> tuple[np.ndarray, np.ndarray]:
-    arithmetic, types = _library()
-    zero_point, scale = arithmetic.tensor_zp_scale_from_min_max(
-        np.asarray(low), np.asarray(high), bits, symmetric, types.QuantGranularity.CHANNELWISE
-    )
-    return np.asarray(scale, np.float32), zero_point
-
-
-def _round(values: np.ndarray, scale: np.ndarray, zero_point: int, bits: int, symmetric: bool) -> np.ndarray:
-    arithmetic, types = _library()
-    zero_points = np.full(scale.shape, zero_point, np.int16)
+def _round(values: np.ndarray, scale: np.ndarray, bits: int, zero_point: int = 0) -> np.ndarray:
+    highest = 2 ** (bits - 1) - 1
     with np.errstate(over="ignore", invalid="ignore"):  # masks and infinities saturate
-        return arithmetic.uniform_quantize(values, types.UniformQuantParams(bits, 0, scale, zero_points, symmetric))
+        steps = values / scale
+        steps += zero_point
+        return np.rint(steps, out=steps).clip(-highest - 1, highest, out=steps).astype(f"int{max(bits, 8)}")
 
 
 class Grid(NamedTuple):
@@ -50,14 +34,16 @@ class Grid(NamedTuple):
     def covering(cls, low: float, high: float, bits: int) -> Grid:
         """TFLite's 16-bit kernels need a zero point of 0."""
         low, high = (low, high) if max(-low, high) > 1e-20 else (0.0, 1e-3)
-        scale, zero_point = _affine(low, high, bits, symmetric=bits == 16)
-        return cls(float(scale), int(zero_point), bits)
+        highest = 2 ** (bits - 1) - 1
+        if bits == 16:
+            return cls(float(np.float32(np.maximum(max(-low, high), _NARROWEST_RANGE) / highest)), 0, bits)
+        low, high = np.minimum(low, 0.0), np.maximum(high, 0.0)
+        scale = np.maximum(high - low, _NARROWEST_RANGE) / (2 * highest + 1)
+        return cls(float(np.float32(scale)), round(-highest - 1 - low / scale), bits)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        rounded = _round(
-            values.reshape(-1), np.full(1, self.scale, np.float32), self.zero_point, self.bits, symmetric=False
-        )
-        return rounded.reshape(values.shape)
+        scale = np.full(1, self.scale, np.float32)
+        return _round(values.reshape(-1), scale, self.bits, self.zero_point).reshape(values.shape)
 
 
 def _pieces(rows: np.ndarray) -> Iterator[slice]:
@@ -71,7 +57,8 @@ def channel_rows(weight: np.ndarray, axis: int) -> np.ndarray:
 
 def channel_scales(weight: np.ndarray, axis: int) -> np.ndarray:
     rows = channel_rows(weight, axis)
-    scales, _ = _affine(rows.min(axis=1), rows.max(axis=1), 8, symmetric=True)
+    extremes = np.maximum(np.maximum(-rows.min(axis=1), rows.max(axis=1)), _NARROWEST_RANGE)
+    scales = (extremes / 127).astype(np.float32)
     return np.maximum(scales, scales.max() * 1e-6)  # kernels refuse the tiny multiplier of a dead channel
 
 
@@ -79,7 +66,7 @@ def encode_channels(weight: np.ndarray, axis: int, scales: np.ndarray) -> np.nda
     rows = channel_rows(weight, axis)
     encoded = np.empty(rows.shape, np.int8)
     for piece in _pieces(rows):
-        encoded[piece] = _round(rows[piece], scales[piece, None], 0, 8, symmetric=False)  # PT2E may use -128
+        encoded[piece] = _round(rows[piece], scales[piece, None], 8)  # PT2E may use -128
     return np.ascontiguousarray(np.moveaxis(encoded.reshape(np.moveaxis(weight, axis, 0).shape), 0, axis))
 
 
@@ -111,6 +98,6 @@ def encode_blocks(weight: np.ndarray, scales: np.ndarray) -> np.ndarray:
     blocks, column = weight.reshape(scales.size, -1), scales.reshape(-1, 1).astype(np.float32)
     packed = np.empty((len(blocks), blocks.shape[1] // 2), np.uint8)
     for piece in _pieces(blocks):
-        pairs = _round(blocks[piece], column[piece], 0, 4, symmetric=True).view("<u2")
+        pairs = _round(blocks[piece], column[piece], 4).view("<u2")
         packed[piece] = (pairs & 0x0F) | (pairs >> 4 & 0xF0)
     return packed
