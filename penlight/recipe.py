@@ -18,18 +18,28 @@ FLOAT = "float"
 ACTIVATION_BITS = {"int8": 8, "int16x8": 16}
 """The static schemes, which quantize activations too."""
 
-FORMAT, FORMAT_VERSION = "penlight-recipe", 1
+FORMAT, FORMAT_VERSION = "penlight-recipe", 2
 
 
-def _check_scheme(scheme: Any, place: str) -> None:
+def _check_scheme(scheme: object, place: str) -> None:
     if scheme not in (*SCHEMES, FLOAT):
         raise UsageError(f"{place} must be one of {', '.join((*SCHEMES, FLOAT))}, but is {scheme!r}.")
 
 
-def _pattern(key: Any) -> str:
+def _pattern(key: object) -> str:
     if not isinstance(key, str | type):
         raise UsageError(f"A key of layers must be a module path or a module class, but is a {type(key).__name__}.")
     return key if isinstance(key, str) else key.__name__
+
+
+def _ordered_rules(stored: object) -> dict[str, str]:
+    if not isinstance(stored, list) or not all(isinstance(rule, list) and len(rule) == 2 for rule in stored):
+        raise UsageError('layers must be a list of pairs in order, such as [["head.*", "float"], ["head.fc", "int8"]].')
+    rules: dict[str, str] = {}
+    for pattern, scheme in stored:
+        rules.pop(_pattern(pattern), None)  # a pattern that comes twice counts in its last place
+        rules[pattern] = scheme
+    return rules
 
 
 @dataclass(frozen=True)
@@ -114,27 +124,37 @@ class Recipe:
             raise UsageError("A metric is code and cannot be saved. Save report.quantization.recipe, which it chose.")
         settings = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         del settings["metric"], settings["min_score"]
+        settings["layers"] = list(self.layers.items())  # their order matters, and tools sort the keys of an object
         with atomic_file(path) as file:
             file.write(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **settings}, indent=2).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recipe:
         try:
-            settings = dict(json.loads(Path(path).expanduser().read_bytes()))
-            kind, version = settings.pop("format"), int(settings.pop("version"))
-        except (ValueError, TypeError, KeyError):
-            kind = None
-        if kind != FORMAT:
-            raise ModelFileError(f"{path} is not a Penlight recipe. Write one with Recipe(...).save(path).")
-        if version > FORMAT_VERSION:
+            settings = json.loads(Path(path).expanduser().read_bytes())
+        except json.JSONDecodeError as error:
+            before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+            place, cause = error, error.msg
+            if before.endswith(",") and rest.startswith(("}", "]")):
+                place = json.JSONDecodeError(cause := "JSON allows no trailing comma", error.doc, len(before) - 1)
+            raise ModelFileError(f"{path}, line {place.lineno}, column {place.colno}, is not JSON: {cause}.") from None
+        except (ValueError, RecursionError) as error:
+            raise ModelFileError(f"{path} is not JSON in UTF-8 ({error}). Write one with Recipe.save.") from None
+        if not isinstance(settings, dict) or settings.pop("format", None) != FORMAT:
+            raise ModelFileError(f'{path} is not a Penlight recipe: it lacks "format": "{FORMAT}". See Recipe.save.')
+        if not str(version := settings.pop("version", None)).removesuffix(".0").isdecimal():
+            raise ModelFileError(f'{path} is not a valid recipe: it needs a number such as "version": 2.')
+        if float(version) > FORMAT_VERSION:
             raise ModelFileError(f"{path} was written by a newer Penlight (format {version}). Upgrade Penlight.")
         try:
+            if float(version) >= 2:
+                settings["layers"] = _ordered_rules(settings.get("layers", []))
             return cls(**settings)
         except (TypeError, UsageError) as error:
             raise ModelFileError(f"{path} is not a valid recipe: {error}") from error
 
 
-def as_recipe(quantize: Any, calibration: Any, integer_only: bool = False) -> Recipe:
+def as_recipe(quantize: object, calibration: object, integer_only: bool = False) -> Recipe:
     """The recipe that the arguments of `convert` stand for. It refuses what is sure to fail, before any work."""
     if not isinstance(quantize, str | Recipe):
         raise UsageError(f"quantize must be a Recipe or one of {', '.join(SCHEMES)}, but is {quantize!r}.")
