@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import penlight
+from penlight.support.isolation import CrashError, call_isolated
 from penlight.tf_integration import client
 from tests.support import assert_close, check
 
@@ -126,3 +127,45 @@ def test_it_converts_once_installed_outside_the_checkout(source, tmp_path):
 
     assert str(tmp_path / "site") in run.stdout
     assert "FULLY_CONNECTED 1" in run.stdout
+
+
+FORKS = """
+import os, signal, sys, threading, time
+import torch
+import penlight
+
+inside, x = threading.Event(), torch.ones(2)
+
+def slow(x):
+    inside.set()
+    time.sleep(float(sys.argv[1]) if torch.compiler.is_exporting() else 0)
+    return x + 1
+
+(thread := threading.Thread(target=lambda: print(penlight.convert(slow, x)(x), flush=True))).start()
+inside.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(120)
+    print(penlight.convert(lambda x: x * 3, x)(x), flush=True)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(1, marks=pytest.mark.slow), pytest.param(15, marks=pytest.mark.full(shard="files"))]
+)
+def test_a_fork_converts_while_its_parent_is_converting(seconds):
+    run = python("-c", FORKS, str(seconds))
+
+    assert sorted(run.stdout.splitlines()) == ["[2. 2.]", "[3. 3.]"], run.stderr
+
+
+def test_an_isolated_call_gives_its_result_its_error_its_crash_or_its_timeout():
+    assert call_isolated(divmod, 7, 2) == (3, 1)
+    with pytest.raises(ZeroDivisionError):
+        call_isolated(divmod, 7, 0)
+    with pytest.raises(CrashError, match="exit status 3"):
+        call_isolated(os._exit, 3, timeout=60)
+    with pytest.raises(CrashError, match=r"within 0\.2 s"):
+        call_isolated(time.sleep, 60, timeout=0.2)

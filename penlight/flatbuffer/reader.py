@@ -23,7 +23,7 @@ def refusing_damage(label: str) -> Iterator[None]:
         yield
     except ModelFileError:
         raise
-    except (struct.error, IndexError, ValueError, TypeError, OverflowError, KeyError, AttributeError) as error:
+    except (struct.error, LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"{label} is truncated or damaged. Copy or convert it again.") from error
 
 

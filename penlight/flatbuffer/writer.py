@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import struct
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -40,7 +40,7 @@ def buffer_array(buffer: schema.BufferT) -> np.ndarray:
     return np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else data
 
 
-def _field_position(buffer: Any, slot: int) -> int:
+def _field_position(buffer: schema.Buffer, slot: int) -> int:
     """Where a field of a Buffer table lies in the file. Wraps the generated code's private table."""
     return int(buffer._tab.Pos + buffer._tab.Offset(4 + 2 * slot))
 
@@ -76,7 +76,7 @@ def write_model(model: schema.ModelT, file: BinaryIO, inline_limit: int = INLINE
     for index in sorted((i for i, size in enumerate(sizes) if size), key=by_offset.__getitem__):
         alignment = 64 if sizes[index] >= _LARGE_BUFFER else 16
         start = starts[index] = -(-(end + 4) // alignment) * alignment  # the length comes just before the data
-        field = _field_position(root.Buffers(index), slot=by_offset[index])
+        field = _field_position(root.Buffers(index), slot=1 if by_offset[index] else 0)
         struct.pack_into(
             *(("<Q", header, field, start) if by_offset[index] else ("<I", header, field, start - 4 - field))
         )

@@ -111,7 +111,7 @@ def _as_array(value: Any, info: TensorInfo) -> np.ndarray:
         )
     if info.limit is not None and array.size:
         low, high = int(array.min()), int(array.max())
-        if high > info.limit or low < -info.limit - (info.limit == 2**31 - 1):
+        if high > info.limit or low < (-(2**31) if info.limit == 2**31 - 1 else -info.limit):
             raise InputError(
                 f"Input {info.name!r} holds {max(low, high, key=abs)}, but the file computes with it in int32, which "
                 f"allows a range of ±{info.limit}. Convert with enable_x64=True."
@@ -158,7 +158,7 @@ def check_shapes(interface: Interface, shapes: Mapping[str, Sequence[int]]) -> N
     for name, (size, source) in found.items():
         low, high = interface.ranges.get(name, (None, None))
         if size < (low or 0) or (high is not None and size > high):
-            allowed = f"at least {low}" if high is None else f"in the range {low} to {high}"
+            allowed = f"at least {low}" if high is None else f"in the range {low or 1} to {high}"
             raise mismatch(
                 next(info for info in infos if info.name == source), f": {name} must be {allowed}, and is {size}"
             )

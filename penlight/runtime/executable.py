@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +20,8 @@ from penlight.runtime.interface import (
 )
 from penlight.runtime.session import Session
 from penlight.runtime.storage import Storage
+from penlight.runtime.validation import check_interfaces
+from penlight.support.locks import Lock
 
 
 class Executable:
@@ -30,15 +31,17 @@ class Executable:
         self, storage: Storage, interfaces: Mapping[str, Interface] | None = None, num_threads: int | None = None
     ) -> None:
         self.storage, self.num_threads = storage, num_threads
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.session: Session | None = None
         self._state: Arrays = {}
         self._metadata = read_metadata(storage.content, storage.label)
         if interfaces is None:
             self.session = Session(storage, num_threads)  # which checks every table of the file
             with refusing_damage(storage.label):
-                stored = self._metadata.get(METADATA_NAME)
-                interfaces = self.session.guess_interfaces() if stored is None else decode(bytes(stored), storage.label)
+                interfaces = actual = self.session.guess_interfaces()
+                if (stored := self._metadata.get(METADATA_NAME)) is not None:
+                    interfaces = decode(bytes(stored), storage.label)
+                    check_interfaces(interfaces, actual, self._metadata, storage.label)
         self.interfaces = dict(interfaces)
 
     def reset_state(self) -> None:

@@ -8,7 +8,7 @@ import os
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, BinaryIO, cast
 
 from ai_edge_litert import schema_py_generated as schema
 
@@ -17,6 +17,7 @@ from penlight.flatbuffer.reader import Content
 from penlight.flatbuffer.writer import buffer_size, write_model
 
 IN_MEMORY_LIMIT = 32 << 20
+CAN_REMOVE_OPEN_FILES = os.name != "nt"
 _COPY_BYTES = 1 << 24
 
 
@@ -26,8 +27,9 @@ def _remove(path: str, owner: int) -> None:
 
 
 class Storage:
-    def __init__(self, content: Content, label: str = "The model", file: BinaryIO | None = None) -> None:
+    def __init__(self, content: Content, label: str = "The model", file: IO[bytes] | None = None) -> None:
         self.content, self.label, self._file = content, label, file
+        self._path: str | None = None
         if file is not None:
             weakref.finalize(self, file.close)
 
@@ -38,8 +40,13 @@ class Storage:
             raise ModelFileError(f"{path} is a folder. Give the path of a .tflite file.")
         if resolved.stat().st_size <= IN_MEMORY_LIMIT:
             return cls(resolved.read_bytes(), str(path))
-        file = open(resolved, "rb")  # noqa: SIM115  (closed with the Storage)
-        return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), str(path), file)
+        storage = cls._mapping(open(resolved, "rb"), str(path))  # noqa: SIM115  (closed with the Storage)
+        storage._path = str(resolved)
+        return storage
+
+    @classmethod
+    def _mapping(cls, file: IO[bytes], label: str = "The model") -> Storage:
+        return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), label, file)
 
     @classmethod
     def of_model(cls, model: schema.ModelT) -> Storage:
@@ -47,6 +54,11 @@ class Storage:
             output = io.BytesIO()
             write_model(model, output)
             return cls(output.getvalue())
+        if not CAN_REMOVE_OPEN_FILES:  # the system removes this kind when its last handle closes
+            unnamed = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the Storage)
+            write_model(model, cast(BinaryIO, unnamed))
+            unnamed.flush()
+            return cls._mapping(unnamed)
         descriptor, path = tempfile.mkstemp(prefix="penlight-", suffix=".tflite")
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -59,12 +71,11 @@ class Storage:
         weakref.finalize(storage, _remove, path, os.getpid())
         return storage
 
-    def interpreter_source(self) -> dict[str, Any]:
+    def interpreter_source(self) -> dict[str, str | bytes]:
         """The interpreter maps a path, unless the file there has been replaced since."""
-        if self._file is not None:
-            path = self._file.name
-            if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(self._file.fileno())):
-                return {"model_path": path}
+        path, file = self._path, self._file
+        if path and file and os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
+            return {"model_path": path}
         return {"model_content": bytes(self.content)}
 
     def copy_to(self, target: BinaryIO) -> None:

@@ -1,57 +1,121 @@
-"""Writing files so that a failure leaves nothing half-written."""
+"""Writing files so that a failure leaves nothing half-written, and names the path that the user gave."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from penlight.errors import UsageError
+from penlight.errors import PenlightError, UsageError
+
+_PARTIAL = ".penlight-part"
 
 
-def _sibling(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:8]}.part")
+class WriteError(PenlightError, OSError):
+    """A file could not be written, as when the disk is full."""
+
+    def __str__(self) -> str:
+        return f"{self.filename} could not be written: {self.strerror}. Free some space, or choose another path."
+
+
+@contextlib.contextmanager
+def _reporting(path: str | os.PathLike[str], failures: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except PenlightError:
+        raise
+    except OSError as error:
+        if error.filename is not None and _PARTIAL not in str(error.filename):
+            raise
+        kind = WriteError if type(error) is OSError else type(error)  # callers may catch PermissionError
+        raise kind(error.errno, error.strerror or str(error), os.fspath(path)) from error
+    except failures as error:
+        raise WriteError(None, " ".join(str(error).split())[:300], os.fspath(path)) from error
+
+
+def _partial_in(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f".{uuid.uuid4().hex[:12]}{_PARTIAL}"
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Gives `new` the owner and mode of the file that it will replace, as far as the system allows."""
+    with contextlib.suppress(OSError):
+        status = old.stat()
+        new.chmod(stat.S_IMODE(status.st_mode))
+        if hasattr(os, "chown"):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+
+
+def is_stream(path: Path) -> bool:
+    """A FIFO or a device, which is written to and never replaced."""
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
 @contextlib.contextmanager
 def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Opens a file that replaces `path` only once it is complete. Missing folders are made."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if target.is_dir():
+    given = Path(path).expanduser()
+    if given.is_dir():
         raise UsageError(f"{path} is a folder. Give the path of the file to write.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = _sibling(target)
-    try:
-        with open(partial, "wb") as file:
+    if is_stream(given):
+        with _reporting(path), open(given, "wb") as file:
             yield file
-        os.replace(partial, target)
+        return
+    target = Path(os.path.realpath(given))
+    partial, mode = _partial_in(target.parent), 0o600 if target.exists() else 0o666
+    try:
+        with _reporting(path):
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                yield file
+            _copy_access(target, partial)
+            os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def atomic_folder(path: str | os.PathLike[str], marker: str) -> Iterator[Path]:
-    """Yields a folder that becomes `path` once it is complete.
+def _move_entries(new: Path, target: Path, marker: str, previous: Path) -> None:
+    """The marker leaves first and arrives last, so that a mix of old and new files never passes for a whole."""
+    names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
+    previous.mkdir()
+    for name in names:
+        _copy_access(target / name, new / name)
+    moves = [(target / name, previous / name) for name in reversed(names) if os.path.lexists(target / name)]
+    with contextlib.ExitStack() as undo:
+        for source, destination in [*moves, *((new / name, target / name) for name in names)]:
+            source.rename(destination)
+            undo.callback(destination.rename, source)
+        undo.pop_all()
 
-    An existing folder is replaced only if it is empty or holds `marker`, a file that this kind of output always has.
+
+@contextlib.contextmanager
+def atomic_folder(path: str | os.PathLike[str], marker: str, *failures: type[Exception]) -> Iterator[Path]:
+    """Yields a folder whose contents become those of `path` once they are complete.
+
+    An existing folder must be empty or hold `marker`, a file that this kind of output always has. It stays in place,
+    since it may be in use, and so do the user's own files in it. `failures` are the errors by which a library reports
+    a failed write, if not OSError.
     """
     target = Path(os.path.realpath(Path(path).expanduser()))
-    if target.exists() and not (target.is_dir() and ((target / marker).exists() or not any(target.iterdir()))):
+    if target.exists() and not (
+        target.is_dir()
+        and ((target / marker).exists() or all(entry.name.endswith(_PARTIAL) for entry in target.iterdir()))
+    ):
         raise UsageError(f"{path} exists and holds other data. Give a new or empty folder.")
-    partial, previous = _sibling(target), _sibling(target)
-    partial.mkdir(parents=True)
+    scratch = _partial_in(target if target.exists() else target.parent)
     try:
-        yield partial
-        if target.exists():
-            written = {entry.name for entry in partial.iterdir()}
-            for entry in [entry for entry in target.iterdir() if entry.name not in written]:
-                entry.rename(partial / entry.name)  # the user's own additions stay
-            target.rename(previous)
-        partial.rename(target)
-        shutil.rmtree(previous, ignore_errors=True)
+        with _reporting(path, failures):
+            (new := scratch / "new").mkdir(parents=True)
+            yield new
+            if target.exists():
+                _move_entries(new, target, marker, scratch / "previous")
+            else:
+                new.rename(target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from types import ModuleType
 
-_LOCK = threading.RLock()
+from penlight.support.locks import Lock
+
+_LOCK = Lock(process_wide=True)
 
 
 @contextlib.contextmanager
@@ -36,6 +38,17 @@ def captured_native_stderr() -> Iterator[list[str]]:
             lines += log.read().decode(errors="replace").splitlines()
 
 
+@contextlib.contextmanager
+def without_logs() -> Iterator[None]:
+    """For libraries that log as they load, or for each format that they try."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
+
+
 def import_quietly(name: str) -> ModuleType:
     """Imports TensorFlow or JAX, which log and set environment variables as they load."""
     with _LOCK:
@@ -44,7 +57,7 @@ def import_quietly(name: str) -> ModuleType:
         environment = dict(os.environ)
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
-            with captured_native_stderr():
+            with captured_native_stderr(), without_logs():
                 return importlib.import_module(name)
         finally:
             for key in os.environ.keys() - environment.keys():

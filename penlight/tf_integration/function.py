@@ -58,7 +58,7 @@ class TensorFlowProgram:
 
         root = tf.Module()
         root.weights, root.__call__ = list(self._variables.values()), self.function
-        with atomic_folder(folder, "saved_model.pb") as partial, captured_native_stderr():
+        with atomic_folder(folder, "saved_model.pb", tf.errors.OpError) as partial, captured_native_stderr():
             serving = tf.function(serve, input_signature=self._specs, autograph=False)
             options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
             tf.saved_model.save(root, str(partial), signatures={signature: serving}, options=options)

@@ -12,6 +12,7 @@ from torch import nn
 import penlight
 from penlight.flatbuffer.reader import read_model
 from penlight.flatbuffer.writer import write_model
+from penlight.runtime import storage
 from penlight.runtime.storage import IN_MEMORY_LIMIT
 from tests.support import assert_close, assert_parity, unpacked
 
@@ -120,3 +121,13 @@ def test_a_model_beyond_2_gb_converts_and_runs(tmp_path):
     assert (tmp_path / "m.tflite").stat().st_size > 2.5e9
     assert_parity(penlight.load(tmp_path / "m.tflite"), model, args, tolerance=1e-3)
     (tmp_path / "m.tflite").unlink()
+
+
+def test_where_open_files_cannot_be_removed_a_large_model_needs_no_name(converted, monkeypatch):
+    monkeypatch.setattr(storage, "CAN_REMOVE_OPEN_FILES", False)
+    monkeypatch.setattr(storage, "IN_MEMORY_LIMIT", 0)
+
+    edge = penlight.EdgeModel(storage.Storage.of_model(read_model(converted[2].model_content())))
+
+    assert list(edge.executable.storage.interpreter_source()) == ["model_content"]
+    assert_parity(edge, converted[0], (converted[1],))

@@ -1,6 +1,6 @@
 """The lock that all use of the user's model takes."""
 
-import threading
+from penlight.support.locks import Lock
 
-TORCH_LOCK = threading.RLock()
+TORCH_LOCK = Lock(process_wide=True)
 """Tracing changes torch's process-wide state and swaps a module's weights, so it excludes all other use of them."""
