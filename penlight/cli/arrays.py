@@ -35,9 +35,8 @@ def parse_shape(text: str) -> Given:
     sizes, _, dtype = rest.partition(":")
     parts = [part for part in re.split(r"[xX\u00d7*,\s]+", sizes.strip("[]() ")) if part]
     if not all(re.fullmatch(r"[0-9]{1,10}", part) and int(part) for part in parts):
-        hint = " To let an axis vary, give a size for it here and add --dynamic." * bool(
-            re.search(r"-1|\?|None", sizes)
-        )
+        varies = re.search(r"-1|\?|None", sizes)
+        hint = " To let an axis vary, give a size for it here and add --dynamic." if varies else ""
         raise UsageError(f"{text!r} is not a shape. Write it as 1x3x224x224, or as ids=1x128:int64.{hint}")
     dtype = dtype.strip().lower().removeprefix("torch.")
     if dtype and _ALIASES.get(dtype, dtype) not in _DTYPES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import traceback
@@ -27,6 +28,8 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and LiteRT logs once Python has finished
+        atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         arguments = build_parser().parse_args(words or ["--help"])

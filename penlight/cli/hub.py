@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from penlight.cli.output import without_logs
 from penlight.cli.user_code import Loaded
+from penlight.cli.weights import weight_notes
 from penlight.errors import UsageError
+from penlight.pretrained.loading import Checkpoint, import_transformers, quiet_transformers
+
+if TYPE_CHECKING:
+    from transformers import (
+        BaseImageProcessor,
+        FeatureExtractionMixin,
+        PreTrainedConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+    )
 
 TEXT_LENGTH, DECODER_LENGTH, IMAGE_SIZE, AUDIO_SECONDS = 128, 16, 224, 1
 _SENTENCE = "A small lamp is enough to read by, if the night is dark and the book is good."
@@ -25,37 +32,16 @@ _SENTENCE = "A small lamp is enough to read by, if the night is dark and the boo
 class Preprocessor:
     """Turns calibration data into the model's inputs. A part that the model does not have is None."""
 
-    tokenizer: Any = None
-    images: Any = None
+    tokenizer: PreTrainedTokenizerBase = None
+    images: BaseImageProcessor = None
 
     def tokens(self, text: str, length: int) -> dict[str, np.ndarray]:
         encoded = self.tokenizer(text, padding="max_length", truncation=True, max_length=length, return_tensors="np")
         return dict(encoded)
 
 
-@contextlib.contextmanager
-def _explained(source: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in str(error):
-            advice = "It comes with code of its own. If you trust it, add --trust-remote-code."
-        elif "safetensors" in reason and "file named" in reason:
-            advice = (
-                "It has no .safetensors weights, and Penlight never loads pickled ones. If you trust it, load it in "
-                "Python, and either save it again with save_pretrained or make a .pt2 with torch.export.save."
-            )
-        elif isinstance(error, OSError) and not os.path.isdir(source):
-            advice = f"It is no file or folder here, and the Hugging Face hub does not give it: {reason}"
-        else:
-            advice = f"{type(error).__name__}: {reason}"
-        raise UsageError(f"{source} cannot be loaded. {advice}") from error
-
-
-def _model_class(transformers: Any, config: Any, wanted: str | None, trusted: bool) -> Any:
+def _model_class(config: PreTrainedConfig, wanted: str | None, trusted: bool) -> type[PreTrainedModel]:
+    transformers = import_transformers()
     if wanted is not None:
         if not hasattr(getattr(transformers, wanted, None), "from_pretrained") or "Config" in wanted:
             raise UsageError(f"transformers has no model class {wanted!r}. Give one such as AutoModel.")
@@ -65,15 +51,7 @@ def _model_class(transformers: Any, config: Any, wanted: str | None, trusted: bo
     return next((getattr(transformers, name) for name in names if hasattr(transformers, name)), transformers.AutoModel)
 
 
-def _optional(loader: Any, source: str, trusted: bool) -> Any:
-    """Many folders hold a model without its processor."""
-    try:
-        return loader.from_pretrained(source, trust_remote_code=trusted)
-    except (OSError, ValueError, ImportError, TypeError, KeyError, AttributeError):
-        return None
-
-
-def _text_inputs(config: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
+def _text_inputs(config: PreTrainedConfig, preprocessor: Preprocessor) -> Mapping[str, Any]:
     config = getattr(config, "text_config", None) or config
     # RoBERTa's positions start at 2.
     positions = getattr(config, "max_position_embeddings", None) or 0
@@ -86,7 +64,7 @@ def _text_inputs(config: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
-def _image_inputs(config: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
+def _image_inputs(config: PreTrainedConfig, preprocessor: Preprocessor) -> Mapping[str, Any]:
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     random, channels = np.random.default_rng(0), getattr(config, "num_channels", 3)
     size = getattr(config, "image_size", None) or IMAGE_SIZE
@@ -100,7 +78,7 @@ def _image_inputs(config: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
     return {"pixel_values": random.standard_normal((1, *frames, channels, height, width))}
 
 
-def _audio_inputs(config: Any, extractor: Any, name: str) -> Mapping[str, Any]:
+def _audio_inputs(config: PreTrainedConfig, extractor: FeatureExtractionMixin, name: str) -> Mapping[str, Any]:
     rate, random = getattr(extractor, "sampling_rate", 16_000), np.random.default_rng(0)
     sound = 0.1 * random.standard_normal(rate * AUDIO_SECONDS, np.float32)
     if extractor is not None:
@@ -112,19 +90,20 @@ def _audio_inputs(config: Any, extractor: Any, name: str) -> Mapping[str, Any]:
     return {name: sound[None]} if name == "input_values" else {}
 
 
-def _samples(transformers: Any, model: Any, source: str, trusted: bool) -> tuple[dict[str, Any], Preprocessor]:
+def _samples(model: PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str, torch.Tensor], Preprocessor]:
+    transformers = import_transformers()
     config, main, takes = model.config, model.main_input_name, inspect.signature(model.forward).parameters
     found, preprocessor = dict[str, Any](), Preprocessor()
     # Such as CLIP, which needs both a text and an image.
     paired = hasattr(config, "text_config") and hasattr(config, "vision_config") and not model.can_generate()
     if main == "input_ids" or paired:
-        preprocessor.tokenizer = _optional(transformers.AutoTokenizer, source, trusted)
+        preprocessor.tokenizer = checkpoint.optional(transformers.AutoTokenizer)
         found |= _text_inputs(config, preprocessor)
     if main == "pixel_values" or paired:
-        preprocessor.images = _optional(transformers.AutoImageProcessor, source, trusted)
+        preprocessor.images = checkpoint.optional(transformers.AutoImageProcessor)
         found |= _image_inputs(config, preprocessor)
     if main in ("input_values", "input_features"):
-        found |= _audio_inputs(config, _optional(transformers.AutoFeatureExtractor, source, trusted), main)
+        found |= _audio_inputs(config, checkpoint.optional(transformers.AutoFeatureExtractor), main)
     if found and config.is_encoder_decoder and "decoder_input_ids" in takes:
         start = getattr(config, "decoder_start_token_id", None) or 0
         found["decoder_input_ids"] = np.array([[start, *range(5, 4 + DECODER_LENGTH)]])
@@ -133,26 +112,11 @@ def _samples(transformers: Any, model: Any, source: str, trusted: bool) -> tuple
 
 
 def load_pretrained(source: str, auto_class: str | None, trusted: bool) -> tuple[Loaded, Preprocessor]:
-    # Or transformers would ask the hub to open a pull request that converts pickled weights.
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
-    try:
-        import transformers
-    except ImportError:
-        raise UsageError(f"{source} is taken for a Hugging Face model. Those need penlight[transformers].") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    source = str(Path(source).expanduser()) if source.startswith("~") else source
-    with _explained(source), without_logs():
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trusted)
-        model, loading = _model_class(transformers, config, auto_class, trusted).from_pretrained(
-            source, dtype=torch.float32, use_safetensors=True, trust_remote_code=trusted, output_loading_info=True
-        )
-        kwargs, preprocessor = _samples(transformers, model, source, trusted)
+    checkpoint = Checkpoint(source, trusted)
+    with quiet_transformers():
+        model, missing, unused = checkpoint.model(_model_class(checkpoint.config(), auto_class, trusted))
+        kwargs, preprocessor = _samples(model, checkpoint)
     for part in (module.config for module in model.modules() if hasattr(getattr(module, "config", None), "use_cache")):
         part.use_cache = False
-    note = ""
-    if missing := sorted(loading["missing_keys"]):
-        note = (
-            f"{source} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}. They are random."
-        )
-    return Loaded(model, () if kwargs else None, kwargs, note), preprocessor
+    notes = weight_notes(source, type(model).__name__, missing, unused)
+    return Loaded(model, () if kwargs else None, kwargs, notes), preprocessor

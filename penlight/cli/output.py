@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from penlight.support import progress
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 JSON_VERSION = 1
 
@@ -21,7 +23,7 @@ JSON_VERSION = 1
 class Outcome:
     data: Mapping[str, Any]
     """What `--json` prints."""
-    summary: Sequence[Any]
+    summary: Sequence[str | Table]
     """What people read: lines of text, and tables."""
     ok: bool = True
 
@@ -31,7 +33,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = (), right: Sequence[int] = ()) -> Any:
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), right: Sequence[int] = ()) -> Table:
     """`right` has the columns that hold numbers. Without a header, the first column holds labels."""
     from rich.table import Table
     from rich.text import Text
@@ -46,7 +48,7 @@ def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = (), right: Sequ
     return result
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """JSON has no NaN or infinity, so those become strings."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -72,16 +74,6 @@ def show(outcome: Outcome, as_json: bool) -> None:
         with console.capture() as captured:
             console.print(printable(part) if isinstance(part, str) else part, soft_wrap=isinstance(part, str))
         print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), flush=True)
-
-
-@contextlib.contextmanager
-def without_logs() -> Iterator[None]:
-    """For libraries that log as they load, or for each format that they try."""
-    logging.disable(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def _number(kind: type, least: int, most: float = math.inf) -> Callable[[str], A
         except (ValueError, OverflowError):
             pass
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole number' if kind is int else 'number'} {bounds}")
 
     return parse
 

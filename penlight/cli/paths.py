@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from penlight.errors import UsageError
+from penlight.support.files import is_stream
 
 
 def existing_file(path: str, what: str) -> Path:
@@ -24,6 +25,8 @@ def check_output(path: str, *inputs: str | None) -> None:
     for other in (Path(other).expanduser() for other in inputs if other):
         if target.exists() and other.exists() and target.samefile(other):
             raise UsageError(f"{path} is read by this command, and would be overwritten. Choose another output.")
+    if is_stream(target):
+        return
     folder = next(parent for parent in target.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"{path} cannot be written, since {folder} is no folder that you may write to.")

@@ -17,7 +17,6 @@ from torch.export import ExportedProgram
 
 from penlight.cli import arrays
 from penlight.cli.arrays import Given
-from penlight.cli.output import without_logs
 from penlight.cli.user_code import Loaded, load_code
 from penlight.conversion.channel_last import to_channel_last_io
 from penlight.conversion.parity.eager import as_array, borrowed_modules, without_fast_path
@@ -26,6 +25,7 @@ from penlight.converter.capture.samples import Samples, as_arguments, as_tensor,
 from penlight.converter.capture.wrapper import owner_of, signature_of
 from penlight.errors import PenlightError, UsageError
 from penlight.runtime.structure import Structure
+from penlight.support.quiet import without_logs
 
 if TYPE_CHECKING:
     from penlight.cli.hub import Preprocessor
@@ -144,7 +144,7 @@ def open_source(
         raise UsageError("--auto-class and --trust-remote-code are for Hugging Face models, and SOURCE is none.")
     else:
         loaded = _load_program(arguments.source) if kind == "pt2" else load_code(arguments.source)
-    model, args, kwargs, note = loaded
+    model, args, kwargs, notes = loaded
     module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else None
     if module is None:
         owner_of(model).eval()
@@ -162,7 +162,7 @@ def open_source(
             renamed = wanted if by_name else [item._replace(name=name) for item, name in zip(wanted, own, strict=True)]
             given = [item._replace(dtype=None) for item in renamed if item.shape != own[str(item.name)].shape]
         _with_given(samples, given, in_step=kind == "hub")
-    return Source(model, samples, [note] * bool(note), preprocessor, module)
+    return Source(model, samples, list(notes), preprocessor, module)
 
 
 def channels_last(source: Source, which: str) -> tuple[Source, list[str]]:

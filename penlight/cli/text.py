@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
@@ -12,48 +11,36 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from penlight.cli.paths import existing_file
 from penlight.errors import UsageError
 
 MOST_BYTES = 256 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UNMARKED = ["utf_16_le", "utf_16_be"]
 _USUAL_COLUMNS = ("text", "sentence", "content", "prompt", "question", "review", "body")
 _DOCUMENTS = (b"PK\x03\x04", b"%PDF", b"{\\rtf", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
 _TITLE_ROWS = 20
 
 
-def _guess_encoding(content: bytes) -> str:
-    if marked := [name for mark, name in _MARKS.items() if content.startswith(mark)]:
-        return marked[0]
-    even, odd = (content[start:4096:2].count(0) for start in (0, 1))
-    if max(even, odd) > len(content[:4096]) // 8 + 4 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
 def _decode(content: bytes, path: str, encoding: str | None) -> str:
     if content.startswith(_DOCUMENTS):
         raise UsageError(f"{path} is a document, a spreadsheet or an archive. Save it as plain text or CSV.")
-    guess = encoding or _guess_encoding(content)
+    allowed = _ENCODINGS + _UNMARKED if b"\0" in content else _ENCODINGS
+    if encoding is None and (match := charset_normalizer.from_bytes(content, cp_isolation=allowed).best()) is not None:
+        encoding = match.encoding
+        if encoding == "cp1252":
+            warnings.warn(f"{path} was read as Windows-1252. If it is not, give --encoding.", stacklevel=2)
     try:
-        text = content.decode(guess)
+        text = content.decode(encoding or "utf-8")
     except LookupError:
         raise UsageError(f"There is no encoding {encoding!r}. Give one such as utf-8 or shift_jis.") from None
     except UnicodeError as error:
-        text = content.decode("cp1252", errors="replace")
-        # Western text has few such bytes, and no UTF-8 among them.
-        western = sum(byte > 127 for byte in content[:65536]) < len(content[:65536]) / 5 and "\ufffd" not in text
-        if encoding or guess != "utf-8" or not western or not content.decode(errors="ignore").isascii():
-            line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise UsageError(f"Line {line} of {path} is not {guess}. Save it as UTF-8, or give --encoding.") from None
-        warnings.warn(
-            f"{path} is not UTF-8, and was read as Windows-1252. If it is not, give --encoding.", stacklevel=2
-        )
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UsageError(
+            f"Line {line} of {path} is not {encoding or 'UTF-8'}. Save it as UTF-8, or give --encoding."
+        ) from None
     text = text.rstrip("\x1a\0")  # how DOS and fixed-width exports end a file
     if text.count("\0") > 2 + len(text) // 1000:
         raise UsageError(f"{path} is not text. Give a .npz file, a folder of images or a text file.")

@@ -27,7 +27,7 @@ class Loaded(NamedTuple):
     model: Any
     args: Any = None
     kwargs: Any = None
-    note: str = ""
+    notes: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
@@ -44,7 +44,8 @@ def _running(what: str, program: str) -> Iterator[None]:
         ours = (os.path.dirname(__file__), os.path.dirname(importlib.__file__))
         file, line, code = users_frame(frame for frame in frames if not frame[0].startswith(ours))
         place = f"\n  {Source(file=file, line=line, code=code).describe_line()}" if file else ""
-        hint = '\n  Put what it does as a script under `if __name__ == "__main__":`.' * isinstance(error, SystemExit)
+        as_script = '\n  Put what it does as a script under `if __name__ == "__main__":`.'
+        hint = as_script if isinstance(error, SystemExit) else ""
         raise UsageError(f"{what} failed.{place}\n  {type(error).__name__}: {error}{hint}") from error
     finally:
         sys.argv = arguments
@@ -93,11 +94,11 @@ def load_code(source: str) -> Loaded:
     place, _, name = source.rpartition(":")
     with _running(f"Importing {place}", place):
         module = _import(place)
-    found, note = _find(module, place, name), ""
+    found, notes = _find(module, place, name), []
     if isinstance(found, type):
         if needed := _required(found):
             raise UsageError(f"{name} needs arguments ({', '.join(needed)}). Name a function that builds the model.")
-        note = f"The model is {name}(), with the weights that its constructor gives it."
+        notes.append(f"The model is {name}(), with the weights that its constructor gives it.")
     if callable(found) and not isinstance(found, nn.Module) and not _required(found):
         with _running(f"{name}()", place):
             found = found()
@@ -109,4 +110,4 @@ def load_code(source: str) -> Loaded:
         )
     if len(parts) == 2 and isinstance(parts[1], Mapping):
         parts.insert(1, ())
-    return Loaded(*parts)._replace(note=note)
+    return Loaded(*parts)._replace(notes=tuple(notes))

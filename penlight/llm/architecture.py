@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from penlight.errors import ConversionError
 
 
-def refusal(config: Any, reason: str, details: str = "") -> ConversionError:
+def refusal(config: PreTrainedConfig, reason: str, details: str = "") -> ConversionError:
     name = (config.architectures or [type(config).__name__.removesuffix("Config")])[0]
     return ConversionError(
         f"{name} (model type {config.model_type!r}) cannot be exported as a language model: {reason}. Choose a "
@@ -19,7 +17,7 @@ def refusal(config: Any, reason: str, details: str = "") -> ConversionError:
     )
 
 
-def stored_layers(config: Any) -> list[bool]:
+def stored_layers(config: PreTrainedConfig) -> list[bool]:
     """For each layer, whether it keeps keys and values. Refuses a model that needs any other state."""
     if config.is_encoder_decoder:
         raise refusal(config, "it has an encoder as well as a decoder")
@@ -38,7 +36,7 @@ def stored_layers(config: Any) -> list[bool]:
     return [not isinstance(layer, DummyLayer) for layer in layers]
 
 
-def longest_context(config: Any) -> int | None:
+def longest_context(config: PreTrainedConfig) -> int | None:
     """The number of positions that the model embeds, or up to which its rotary frequencies stay fixed."""
     text = config.get_text_config(decoder=True)
     rope = getattr(text, "rope_parameters", None) or {}

@@ -9,7 +9,8 @@ from litert_lm_builder import LitertLmFileBuilder, TfLiteModelType
 from litert_lm_builder.runtime.proto import llm_metadata_pb2
 from tokenizers import Tokenizer
 
-from penlight.llm.folder import BUNDLE, MODEL, TOKENIZER, Manifest
+from penlight.llm.folder import BUNDLE, MODEL, Manifest
+from penlight.pretrained.folder import TOKENIZER
 
 
 def write_bundle(folder: Path, manifest: Manifest, template: str, tokenizer: Tokenizer, cache_length: int) -> None:

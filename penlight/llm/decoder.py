@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from penlight.llm import architecture, layers
-from penlight.llm.cache import FixedCache
 from penlight.llm.signatures import step_inputs
+from penlight.pretrained.cache import FixedCache
 
 
-def working_copy(model: Any) -> Any:
+def working_copy(model: PreTrainedModel) -> PreTrainedModel:
     """A float32 model in eval mode whose settings we may change. It shares the weights that are float32 already."""
     shared = {}
     for tensor in itertools.chain(model.parameters(), model.buffers()):
@@ -28,7 +29,7 @@ def working_copy(model: Any) -> Any:
 class Decoder(nn.Module):
     """One step over any number of tokens. It takes over `model`, so give it a working copy."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model, self.training = model, False
         self._stored = architecture.stored_layers(model.config)

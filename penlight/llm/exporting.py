@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import sympy
 import torch
 from tokenizers import Tokenizer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from penlight.api import Converter
 from penlight.converter.capture import TORCH_LOCK
 from penlight.errors import CaptureError, UsageError
-from penlight.llm import architecture, precision, source, trial
+from penlight.llm import architecture, precision, source, verification
 from penlight.llm.bundle import write_bundle
 from penlight.llm.bundle_template import bundle_template
 from penlight.llm.decoder import Decoder, step_tensors, working_copy
-from penlight.llm.folder import MANIFEST, MODEL, TOKENIZER
+from penlight.llm.folder import FORMAT, MODEL
 from penlight.llm.runner import Runner
 from penlight.llm.sampling import check_count
 from penlight.llm.signatures import DECODE, LOGITS, PREFILL_PREFIX, STEP_INPUTS, cache_names
+from penlight.pretrained.folder import TOKENIZER
+from penlight.pretrained.loading import quiet_transformers
 from penlight.runtime.edge_model import EdgeModel
 from penlight.support import progress
 from penlight.support.files import atomic_folder
@@ -33,10 +36,10 @@ _SCHEMES = ("dynamic_int8", "int4", None)
 
 
 def export(
-    model: Any,
+    model: source.Name | PreTrainedModel,
     folder: str | os.PathLike[str],
     *,
-    tokenizer: Any = None,
+    tokenizer: source.Name | PreTrainedTokenizerBase | None = None,
     quantize: str | None = "dynamic_int8",
     prefill_lengths: int | Iterable[int] | None = None,
     cache_length: int | None = None,
@@ -48,8 +51,8 @@ def export(
     """
     if quantize not in _SCHEMES:
         raise UsageError(f"quantize must be one of {_SCHEMES}, but is {quantize!r}.")
-    with atomic_folder(folder, MANIFEST) as partial:
-        with TORCH_LOCK, source.quiet_transformers(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with atomic_folder(folder, FORMAT.manifest) as partial:
+        with TORCH_LOCK, quiet_transformers(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             progress.announce("Loading the model")
             config = source.config_of(model)
             architecture.stored_layers(config)
@@ -61,8 +64,8 @@ def export(
             manifest = source.manifest_of(model, tokenizer)
             template = bundle_template(manifest)
             with torch.no_grad():
-                tokens = _trial_tokens(backend, model)[:cache_length]
-                check = trial.Trial(model, tokens, cache_length)
+                tokens = _sample_tokens(backend, model)[:cache_length]
+                check = verification.Verifier(model, tokens, cache_length)
                 if quantize:
                     precision.centre_head(model, tokens)
                 decoder = Decoder(model)
@@ -74,8 +77,8 @@ def export(
         progress.announce("Checking the file")
         check.check_file(Runner(partial / MODEL, torch.get_num_threads()), quantize)
         progress.announce("Writing the bundle")
-        backend.save(str(partial / TOKENIZER), pretty=False)
-        manifest.write(partial)
+        (partial / TOKENIZER).write_bytes(backend.to_str().encode())
+        FORMAT.write_manifest(partial, dataclasses.asdict(manifest))
         write_bundle(partial, manifest, template, backend, cache_length)
     return Path(folder).expanduser()
 
@@ -108,8 +111,8 @@ def _prefill_lengths(given: int | Iterable[int] | None, cache_length: int) -> li
     return sorted(set(map(int, lengths)))
 
 
-def _trial_tokens(tokenizer: Tokenizer, model: Any) -> list[int]:
-    tokens, known = tokenizer.encode(trial.TEXT).ids, len(model.get_input_embeddings().weight)
+def _sample_tokens(tokenizer: Tokenizer, model: PreTrainedModel) -> list[int]:
+    tokens, known = tokenizer.encode(verification.TEXT).ids, len(model.get_input_embeddings().weight)
     if len(tokens) < 2 or max(tokens) >= known:
         raise UsageError(
             f"The tokenizer, with {tokenizer.get_vocab_size()} tokens, does not fit the model, with {known}. "
@@ -127,7 +130,7 @@ def _convert(
     for name, step, length, outputs in (*steps, (DECODE, decoder, 1, [LOGITS, *names])):
         samples = (*step_tensors([], 0, length, cache_length), *cached)
         converter.signature(name, step, samples, input_names=[*STEP_INPUTS, *names], output_names=outputs)
-    try:  # not verified here, since the trial checks the signatures together, against the model as it came
+    try:  # not verified here, since the Verifier checks the signatures together, against the model as it came
         return converter.convert(verify=False, quantize=precision.recipe_for(decoder, quantize))
     except CaptureError as error:
         raise architecture.refusal(decoder.model.config, "it cannot be traced", details=str(error)) from error

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from penlight.errors import InputError, ModelFileError, UsageError
+from penlight.errors import InputError, UsageError
 from penlight.llm import template
-from penlight.llm.folder import MODEL, TOKENIZER, Manifest
+from penlight.llm.folder import FORMAT, MODEL, Manifest
 from penlight.llm.generation import Generation
 from penlight.llm.runner import Runner
 from penlight.llm.sampling import Sampler, check_count
+from penlight.pretrained.folder import read_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -133,11 +134,5 @@ def load(folder: str | os.PathLike[str], *, num_threads: int | None = None) -> L
     if num_threads is not None:
         check_count("num_threads", num_threads, 1)
     path = Path(folder).expanduser()
-    manifest = Manifest.read(path)
-    if missing := [name for name in (MODEL, TOKENIZER) if not (path / name).is_file()]:
-        raise ModelFileError(f"{folder} has no {missing[0]}. Export the model again.")
-    try:
-        tokenizer = Tokenizer.from_file(str(path / TOKENIZER))
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelFileError(f"{path / TOKENIZER} is damaged ({error}). Export the model again.") from error
+    manifest, tokenizer = FORMAT.read(path, Manifest.from_json), read_tokenizer(path)
     return LanguageModel(manifest, tokenizer, Runner(path / MODEL, num_threads or default_threads()))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from penlight.llm.decoder import Decoder
 from penlight.quantize import Recipe
 
 
-def centre_head(model: Any, tokens: Sequence[int]) -> None:
+def centre_head(model: PreTrainedModel, tokens: Sequence[int]) -> None:
     """head(x) -> head(x - mean) + weight @ mean, if a few large and steady channels dominate `x`, as in GPT-2.
 
     The scores stay the same. But those channels no longer set the step in which `x` is rounded to eight bits, nor

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from ai_edge_litert.compiled_model import CompiledModel
-from ai_edge_litert.environment import Environment
-from ai_edge_litert.options import CpuOptions, Options
-from ai_edge_litert.tensor_buffer import TensorBuffer
 
-from penlight.errors import ExecutionError, ModelFileError
-from penlight.llm.native_log import start_buffer_environment
-from penlight.llm.signatures import CACHE_PREFIX, DECODE, LOGITS, PREFILL_PREFIX, STEP_INPUTS, step_inputs
-from penlight.runtime.edge_model import load
-from penlight.support.quiet import captured_native_stderr
+from penlight.errors import ModelFileError
+from penlight.llm.signatures import DECODE, LOGITS, PREFILL_PREFIX, STEP_INPUTS, step_inputs
+from penlight.pretrained.runner import InPlaceModel
+from penlight.support.locks import Lock
 
 _PREFILL_SPEEDUP = 16
 """About how many prefilled tokens cost as much as a decoded one. A shorter rest of a prompt is decoded."""
@@ -28,42 +20,17 @@ class Runner:
     """Remembers which tokens the cache holds, so that each call computes only the new ones. Safe for threads."""
 
     def __init__(self, path: Path, num_threads: int) -> None:
-        load(path)  # which refuses a damaged file, where CompiledModel may crash
-        # With a weight cache, XNNPACK packs each weight once for all signatures.
-        options = Options(cpu_options=CpuOptions(num_threads=num_threads, xnnpack_weight_cache_path=":memory"))
-        weakref.finalize(self, _release, vars(self))
+        self._model = InPlaceModel(path, num_threads)
         try:
-            with captured_native_stderr():
-                self._environment = Environment.create()
-                self._model = CompiledModel.from_file(str(path), environment=self._environment, options=options)
-                start_buffer_environment()
-                self._bind()
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise ModelFileError(f"{path} is damaged or is no language model ({error}). Export it again.") from error
+            decode = self._model.interfaces[DECODE]
+            shapes = {info.name: np.array(info.shape, int) for info in (*decode.inputs, *decode.outputs)}
+            self.cache_length, self.vocabulary_size = int(shapes["mask"][-1]), int(shapes[LOGITS][-1])
+        except KeyError as error:
+            raise ModelFileError(f"{path} is no language model: it lacks {error}. Export it again.") from error
+        prefills = [name for name in self._model.interfaces if name.startswith(PREFILL_PREFIX)]
+        self._prefills = {int(name.removeprefix(PREFILL_PREFIX)): name for name in prefills}
         self._cached: list[int] = []
-        self._lock = threading.Lock()
-
-    def _bind(self) -> None:
-        model = self._model
-        inputs = model.get_input_tensor_details(DECODE)
-        self.cache_length = int(inputs["mask"]["shape"][-1])
-        self.vocabulary_size = int(model.get_output_tensor_details(DECODE)[LOGITS]["shape"][-1])
-        self._prefills = {
-            int(name.removeprefix(PREFILL_PREFIX)): name
-            for name in model.get_signature_list()
-            if name.startswith(PREFILL_PREFIX)
-        }
-        # One buffer is both input and output, so DYNAMIC_UPDATE_SLICE writes only the new entries.
-        self._cache: dict[str, TensorBuffer] = {}
-        for name, detail in inputs.items():
-            if name.startswith(CACHE_PREFIX):
-                self._cache[name] = model.create_input_buffer_by_name(DECODE, name)
-                self._cache[name].write(np.zeros(detail["shape"], np.float32))
-        self._inputs = {
-            signature: {name: model.create_input_buffer_by_name(signature, name) for name in STEP_INPUTS} | self._cache
-            for signature in (DECODE, *self._prefills.values())
-        }
-        self._decoded = {LOGITS: model.create_output_buffer_by_name(DECODE, LOGITS)} | self._cache
+        self._lock = Lock()
 
     def next_logits(self, tokens: Sequence[int]) -> np.ndarray:
         """The scores of the token that follows `tokens`, of which there are 1 to `cache_length`."""
@@ -73,7 +40,7 @@ class Runner:
             while len(self._cached) < last:
                 self._advance(tokens, last)
             self._run(DECODE, tokens[last:], last, 1)
-            return self._decoded[LOGITS].read(self.vocabulary_size, np.float32)
+            return self._model.read(DECODE, LOGITS).reshape(-1)
 
     def _advance(self, tokens: Sequence[int], end: int) -> None:
         start = len(self._cached)
@@ -84,23 +51,9 @@ class Runner:
 
     def _run(self, signature: str, tokens: Sequence[int], start: int, length: int) -> None:
         del self._cached[start:]
-        inputs = self._inputs[signature]
-        for name, array in zip(STEP_INPUTS, step_inputs(tokens, start, length, self.cache_length), strict=True):
-            inputs[name].write(array)
-        try:
-            self._model.run_by_name(signature, inputs, self._decoded if signature == DECODE else self._cache)
-        except RuntimeError as error:
-            raise ExecutionError(f'LiteRT could not run signature "{signature}": {error}') from error
+        inputs = dict(zip(STEP_INPUTS, step_inputs(tokens, start, length, self.cache_length), strict=True))
+        self._model.run(signature, inputs)
         self._cached += tokens
-
-
-def _release(attributes: dict[str, Any]) -> None:
-    """LiteRT logs as its environment ends, which must be after the model and the buffers."""
-    with captured_native_stderr():
-        environment = attributes.get("_environment")
-        attributes.clear()
-        if environment is not None:
-            environment.close()
 
 
 def chunk_length(remaining: int, lengths: Sequence[int]) -> int:

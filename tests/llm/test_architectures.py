@@ -118,6 +118,6 @@ def test_an_architecture_is_refused_by_name_from_its_config_alone(model_type, re
         pytest.param("mpt", "(?s)Mpt .* cannot be traced.*modeling_mpt.py", marks=pytest.mark.full(shard="llm")),
     ],
 )
-def test_a_model_that_fails_its_trial_is_refused_by_name(model_type, reason, tmp_path):
+def test_a_model_that_fails_its_first_check_is_refused_by_name(model_type, reason, tmp_path):
     with pytest.raises(ConversionError, match=reason):
         llm.export(tiny.model(model_type), tmp_path, tokenizer=tiny.tokenizer())

@@ -1,6 +1,7 @@
 """What `export` writes, what it refuses, and what it leaves alone."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -178,3 +179,23 @@ def test_a_newer_format_is_refused(tmp_path):
 
     with pytest.raises(ModelFileError, match="newer Penlight"):
         llm.load(tmp_path)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.slow
+def test_pickled_weights_are_read_but_run_no_code(llama, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    llama.config.save_pretrained("old")
+    options = {"tokenizer": tiny.tokenizer(), "quantize": None, "prefill_lengths": [4], "cache_length": 96}
+    torch.save(llama.state_dict() | {"extra": Trap()}, "old/pytorch_model.bin")
+    with pytest.raises(UsageError, match="could run code"):
+        llm.export("old", "out", **options)
+    assert os.listdir() == ["old"]
+
+    torch.save(llama.state_dict(), "old/pytorch_model.bin")
+    scores = [llm.load(path).perplexity("Hello there") for path in (llm.export("old", "out", **options), folder)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         signature = calls.open_signature(arguments.model, arguments.signature)
         inputs, _ = calls.inputs_for(signature, given)
         for threads in arguments.threads:
-            progress.announce(f"Timing with {threads} thread{'s' * (threads > 1)}")
+            progress.announce(f"Timing with --threads {threads}")
             settings = signature.interface.name, inputs, threads, arguments.warmup, arguments.runs
             results.append(calls.apart(_time, signature.path, *settings))
     shapes = {name: list(array.shape) for name, array in inputs.items()}

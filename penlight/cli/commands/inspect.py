@@ -25,7 +25,8 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "signature", ", ".join([signature["name"] or "(none)", *ranges])
         for role, ends in (("  input", signature["inputs"]), ("  output", signature["outputs"])):
             yield from ((role, f"{end['name']}: {wording.tensor_type(end)}") for end in ends[:_ENDS_SHOWN])
-            yield from [(role, f"and {len(ends) - _ENDS_SHOWN} more")] * (len(ends) > _ENDS_SHOWN)
+            if len(ends) > _ENDS_SHOWN:
+                yield role, f"and {len(ends) - _ENDS_SHOWN} more"
     yield "ops", f"{sum(found['ops'].values())}: {wording.counts(found['ops'])}"
     for place, (kind, count) in enumerate(found["bytes"]["by_kind"].items()):
         yield "" if place else "bytes", f"{wording.size(count):>9} {count / total:6.1%}  {kind}"
@@ -37,13 +38,15 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "  in float", wording.counts(float_ops)
     yield "oldest runtime", wording.runtime(found["oldest_runtime"])
     for memory in found["memory"]:
-        yield "peak activations", f"{memory['signature']}: " * (len(found["memory"]) > 1) + wording.peak(memory)
+        signature = f"{memory['signature']}: " if len(found["memory"]) > 1 else ""
+        yield "peak activations", signature + wording.peak(memory)
     for key, target in found["targets"].items():
         yield wording.TARGET_NAMES[key], f"{wording.verdict(target)}. {target['note']}"
         obstacles = target["obstacles"] or []
         for obstacle in obstacles[:_SHOWN]:
             yield "", f"{obstacle['count']} {obstacle['op']}, first at {obstacle['first_at']}: {obstacle['reason']}"
-        yield from [("", f"and {len(obstacles) - _SHOWN} more kinds; see --html or --json")] * (len(obstacles) > _SHOWN)
+        if len(obstacles) > _SHOWN:
+            yield "", f"and {len(obstacles) - _SHOWN} more kinds; see --html or --json"
 
 
 def run(arguments: argparse.Namespace) -> Outcome:

@@ -30,7 +30,13 @@ def _row(name: str, array: np.ndarray, found: dict[str, Any]) -> list[str]:
     first = ", ".join(f"{x:.4g}" if isinstance(x, float) else str(x) for x in array.flat[:_VALUES_SHOWN].tolist())
     figures = [f"{found[key]:.4g}" if key in found else "" for key in ("min", "mean", "max")]
     kind = f"{found['dtype']}{found['shape']}"
-    return [name, kind, *figures, str(found.get("argmax", "")), first + ", ..." * (array.size > _VALUES_SHOWN)]
+    return [
+        name,
+        kind,
+        *figures,
+        str(found.get("argmax", "")),
+        f"{first}, ..." if array.size > _VALUES_SHOWN else first,
+    ]
 
 
 def _save(path: str, outputs: dict[str, np.ndarray]) -> None:

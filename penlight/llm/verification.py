@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from penlight.errors import ParityError
 from penlight.llm import architecture
@@ -21,10 +21,10 @@ _QUANTIZED_TOLERANCE = 0.9
 """Quantization moves every score. This catches only a file that has lost the model, which errs by 1 or more."""
 
 
-class Trial:
+class Verifier:
     """Prefills most of the tokens and decodes the rest, so that each signature reads what the other wrote."""
 
-    def __init__(self, model: Any, tokens: Sequence[int], cache_length: int) -> None:
+    def __init__(self, model: PreTrainedModel, tokens: Sequence[int], cache_length: int) -> None:
         self._config, self._cache_length = model.config, cache_length
         self._tokens = list(tokens)
         self._prefilled = max(len(self._tokens) - _DECODED, 1)

@@ -1,0 +1,57 @@
+"""An exported folder: model files, a tokenizer, and a versioned manifest that marks it as whole."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from penlight.errors import ModelFileError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER = "tokenizer.json"
+Settings = TypeVar("Settings")
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    manifest: str
+    """The manifest's file name."""
+    version: int
+    files: tuple[str, ...]
+    """What else the folder must hold."""
+    command: str
+    """What writes such a folder."""
+
+    def write_manifest(self, folder: Path, settings: Mapping[str, object]) -> None:
+        document = {"version": self.version, **settings}
+        (folder / self.manifest).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    def read(self, folder: Path, parse: Callable[[dict[str, Any]], Settings]) -> Settings:
+        """`parse` takes the manifest's JSON, and may raise whatever damage makes it raise."""
+        if not (path := folder / self.manifest).is_file():
+            raise ModelFileError(f"{folder} has no {self.manifest}. Give the folder that `{self.command}` wrote.")
+        try:
+            document = json.loads(path.read_bytes())
+            is_newer = document["version"] > self.version
+            settings = None if is_newer else parse(document)
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            raise ModelFileError(f"{path} is damaged ({error!r}). Export the model again.") from error
+        if settings is None:
+            raise ModelFileError(f"{path} was written by a newer Penlight (format {document['version']}). Upgrade it.")
+        if missing := [name for name in self.files if not (folder / name).is_file()]:
+            raise ModelFileError(f"{folder} has no {missing[0]}. Export the model again.")
+        return settings
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_file(str(folder / TOKENIZER))
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelFileError(f"{folder / TOKENIZER} is damaged ({error}). Export the model again.") from error

@@ -1,0 +1,76 @@
+"""Runs a file's signatures over buffers that stay in place, so that a cache is never copied."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.environment import Environment
+from ai_edge_litert.options import CpuOptions, Options
+from ai_edge_litert.tensor_buffer import TensorBuffer
+
+from penlight.errors import ExecutionError, ModelFileError
+from penlight.runtime.edge_model import load
+from penlight.support.quiet import captured_native_stderr
+
+
+class InPlaceModel:
+    """Tensors of one name and shape share a buffer, as input and output and across signatures. Not safe for threads.
+
+    Every buffer starts as zeros.
+    """
+
+    def __init__(self, path: Path, num_threads: int) -> None:
+        self.interfaces = load(path).executable.interfaces  # refuses a damaged file, where CompiledModel may crash
+        # With a weight cache, XNNPACK packs each weight once for all signatures.
+        options = Options(cpu_options=CpuOptions(num_threads=num_threads, xnnpack_weight_cache_path=":memory"))
+        weakref.finalize(self, _release, vars(self))
+        self._inputs: dict[str, dict[str, TensorBuffer]] = {}
+        self._outputs: dict[str, dict[str, TensorBuffer]] = {}
+        try:
+            with captured_native_stderr():
+                self._environment = Environment.create()
+                self._model = CompiledModel.from_file(str(path), environment=self._environment, options=options)
+                self._bind()
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise ModelFileError(f"{path} is damaged, or has dynamic shapes ({error}). Export it again.") from error
+
+    def _bind(self) -> None:
+        shared: dict[str, TensorBuffer] = {}
+        for signature, interface in self.interfaces.items():
+            for buffers, infos, create in (
+                (self._inputs, interface.inputs, self._model.create_input_buffer_by_name),
+                (self._outputs, interface.outputs, self._model.create_output_buffer_by_name),
+            ):
+                buffers[signature] = {}
+                for info in infos:
+                    if (key := f"{info.name}{info.shape}") not in shared:
+                        shared[key] = create(signature, info.name)
+                        shared[key].write(np.zeros(np.array(info.shape, int), info.dtype))
+                    buffers[signature][info.name] = shared[key]
+
+    def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> None:
+        """Inputs that are not given keep their values."""
+        for name, array in inputs.items():
+            self._inputs[signature][name].write(array)
+        try:
+            self._model.run_by_name(signature, self._inputs[signature], self._outputs[signature])
+        except RuntimeError as error:
+            raise ExecutionError(f'LiteRT could not run signature "{signature}": {error}') from error
+
+    def read(self, signature: str, output: str) -> np.ndarray:
+        info = next(info for info in self.interfaces[signature].outputs if info.name == output)
+        shape = np.array(info.shape, int)
+        return self._outputs[signature][output].read(int(shape.prod()), np.dtype(info.dtype)).reshape(shape)
+
+
+def _release(attributes: dict[str, object]) -> None:
+    """LiteRT logs as its environment ends, which must be after the model and the buffers."""
+    with captured_native_stderr():
+        environment = attributes.get("_environment")
+        attributes.clear()
+        if isinstance(environment, Environment):
+            environment.close()
