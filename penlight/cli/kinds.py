@@ -13,7 +13,7 @@ _HOW = (
     '  torch.export.save(torch.export.export(model.eval(), sample_args), "model.pt2")\n'
     "Or give file.py:name, where name is the model or a function that returns it."
 )
-_FORMS = "SOURCE is a .pt2 file, file.py:name, package.module:name, a Hugging Face id or folder, or StableHLO."
+_FORMS = "SOURCE is a .pt2, TorchScript or StableHLO file, file.py:name, module:name, or a Hugging Face id or folder."
 _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".py", ".tflite", ".onnx", ".ckpt", ".bin", ".safetensors", ".pkl")
 _MLIR_SUFFIXES = (".mlir", ".mlirbc", ".stablehlo", ".vhlo")
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
@@ -43,7 +43,7 @@ def _kind_of_file(source: str, path: Path) -> str:
     if start.startswith(b"ML\xefR") or path.suffix.lower() in _MLIR_SUFFIXES:
         return "stablehlo"
     if any(name.endswith("constants.pkl") for name in members):
-        raise UsageError(f"{source} is TorchScript, which Penlight never loads. {_HOW}")
+        return "torchscript"
     if any(name.endswith(".pkl") for name in members) or re.match(rb"\x80[\x02-\x05]", start):
         raise UsageError(f"{source} is a pickled checkpoint, which can run code, so Penlight never loads it. {_HOW}")
     if start[8:] == b"{":
@@ -64,7 +64,7 @@ def _kind_of_folder(source: str, path: Path) -> str:
 
 
 def kind_of(source: str) -> str:
-    """One of pt2, code, hub, tflite, bundle and stablehlo."""
+    """One of pt2, torchscript, code, hub, tflite, bundle and stablehlo."""
     path = Path(source).expanduser()
     if source and path.is_dir():
         return _kind_of_folder(source, path)

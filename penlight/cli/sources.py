@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +24,7 @@ from penlight.conversion.channel_last import to_channel_last_io
 from penlight.conversion.parity.eager import as_array, borrowed_modules, without_fast_path
 from penlight.converter.capture.dynamic import resized
 from penlight.converter.capture.samples import Samples, as_arguments, as_tensor, flatten
+from penlight.converter.capture.twins import twin_of
 from penlight.converter.capture.wrapper import owner_of, signature_of
 from penlight.errors import PenlightError, UsageError
 from penlight.runtime.structure import Structure
@@ -78,6 +81,18 @@ def _load_program(path: str) -> Loaded:
     return Loaded(program)
 
 
+def _load_script(path: str) -> Loaded:
+    try:
+        with open(Path(path).expanduser(), "rb") as file, warnings.catch_warnings(action="ignore"):
+            return Loaded(torch.jit.load(file, map_location="cpu"))
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"torch {torch.__version__} cannot load {path}: {reason}\nIf it has custom ops, as torchvision has, "
+            "load it in a file.py that imports them, and give file.py:name."
+        ) from error
+
+
 def _tensor(name: str, item: Given, like: torch.Tensor | None, floats: torch.dtype) -> torch.Tensor:
     """`like` is the model's own sample, whose values are valid for it."""
     dtype = item.dtype or (like is not None and str(like.dtype).removeprefix("torch."))
@@ -94,9 +109,15 @@ def _tensor(name: str, item: Given, like: torch.Tensor | None, floats: torch.dty
     return tensor if item.dtype else tensor.to(like.dtype)
 
 
+def _signature(function: Callable[..., object]) -> inspect.Signature:
+    if isinstance(function, torch.jit.ScriptModule) and (twin := twin_of(function)) is not None:
+        return signature_of(twin.traceable)
+    return signature_of(function)
+
+
 def _made_samples(function: Any, given: Sequence[Given], by_position: bool) -> Samples:
     """For a model that brings none."""
-    signature = signature_of(function)
+    signature = _signature(function)
     parameters = signature.parameters.values()
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
@@ -143,7 +164,7 @@ def open_source(
     elif arguments.auto_class or arguments.trust_remote_code:
         raise UsageError("--auto-class and --trust-remote-code are for Hugging Face models, and SOURCE is none.")
     else:
-        loaded = _load_program(arguments.source) if kind == "pt2" else load_code(arguments.source)
+        loaded = {"pt2": _load_program, "torchscript": _load_script, "code": load_code}[kind](arguments.source)
     model, args, kwargs, notes = loaded
     module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else None
     if module is None:

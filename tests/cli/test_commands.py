@@ -155,16 +155,28 @@ class Alarm:
         (lambda path: torch.save(Alarm(), path), "pickled checkpoint"),
         (lambda path: torch.save(Alarm(), path, _use_new_zipfile_serialization=False), "pickled checkpoint"),
         (lambda path: Path(path).write_bytes(pickle.dumps(Alarm())), "pickled checkpoint"),
-        (lambda path: torch.jit.trace(nn.ReLU(), torch.ones(1)).save(path), "TorchScript"),
     ],
 )
-def test_checkpoints_and_torchscript_are_never_loaded(cli, name, save, message):
+def test_checkpoints_are_never_loaded(cli, name, save, message):
     save(name)
 
     refusal = cli.refusal("convert", name, "-o", "m.tflite")
 
     assert message in refusal and "torch.export.save" in refusal
     assert not os.path.exists("unpickled")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_file_is_a_source(cli):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Dropout())
+    torch.jit.script(model).save("model.pt")
+
+    assert "--shape input=" in cli.refusal("convert", "model.pt", "-o", "m.tflite")
+    cli.json("convert", "model.pt", "--shape", "input=2x4", "--dynamic", "0=batch", "-o", "m.tflite")
+
+    assert_parity(penlight.load("m.tflite"), model.eval(), (torch.randn(5, 4),))
+    assert cli.json("verify", "m.tflite", "model.pt")["ok"]
 
 
 @pytest.mark.parametrize(

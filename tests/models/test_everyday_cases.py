@@ -62,11 +62,6 @@ KNOWN_GAPS = {
     "int8_log_spectrogram",
     "int8_norm_of_black_pixels",
     # TorchScript and quantized modules
-    "torchao_quantized_in_place",
-    "eager_qat_prepared",
-    "eager_quantized_converted",
-    "torchscript_traced",
-    "torchscript_scripted",
 }
 CASES = [
     pytest.param(f, id=f.__name__, marks=[pytest.mark.xfail(reason="a known gap")] if f.__name__ in KNOWN_GAPS else [])

@@ -56,16 +56,6 @@ def test_a_traced_child_converts_and_verifies():
     assert_parity(penlight.convert(model, torch.randn(4)), model, (torch.randn(4),))
 
 
-def test_layers_that_cannot_be_traced_are_named():
-    scripted = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(4, 4))).eval()
-    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)).eval())
-
-    with pytest.raises(penlight.CaptureError, match="layer 1 is TorchScript"):
-        penlight.convert(scripted, torch.randn(2, 4))
-    with pytest.raises(penlight.CaptureError, match=r"(?s)layer 0 was quantized.*quantize="):
-        penlight.convert(quantized, torch.randn(2, 4))
-
-
 def test_a_packed_sequence_is_refused_with_the_way_around():
     lstm = nn.LSTM(4, 5).eval()
 
