@@ -64,16 +64,11 @@ def save_bundle(portable: PortableModule, weights: Weights, options: Options, fo
         "notes": program.notes,
         "options": options.shaping(),
     }
-    with atomic_folder(folder, MODULE) as partial:
+    with atomic_folder(folder, MODULE, safetensors.SafetensorError) as partial:
         (partial / MODULE).write_bytes(modules.to_vhlo(module))
-        try:
-            safetensors.numpy.save_file(
-                {name: np.asarray(c.load(), order="C") for name, c in weights.items()}, partial / WEIGHTS
-            )
-        except safetensors.SafetensorError as error:
-            raise OSError(
-                f"Cannot write the weights to {folder} ({error}). Check the disk's room, and save again."
-            ) from error
+        safetensors.numpy.save_file(
+            {name: np.asarray(c.load(), order="C") for name, c in weights.items()}, partial / WEIGHTS
+        )
         manifest["sha256"] = {name: _checksum(partial / name) for name in (MODULE, WEIGHTS)}
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=1, default=repr))
     Path(folder, KERNELS).expanduser().unlink(missing_ok=True)

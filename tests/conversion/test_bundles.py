@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
@@ -86,6 +88,36 @@ def test_another_process_converts_a_bundle_without_the_model_or_jax(tmp_path):
     assert output.stdout == lowered.to_flatbuffer()
 
 
+def test_a_bundle_is_its_module_weights_and_signatures_and_names_no_folder(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "3896b47" / "variable.bundle", tmp_path / "bundle")
+
+    penlight.lower(Counter(), torch.randn(3)).save(tmp_path / "bundle")
+
+    files = {path.name: path.read_bytes() for path in (tmp_path / "bundle").iterdir()}
+    assert files.keys() == {"module.vhlo", "weights.safetensors", "signatures.json"}
+    assert b"test_bundles.py" in files["module.vhlo"]
+    assert not any(str(Path(__file__).parent).encode() in content for content in files.values())
+
+
+def test_a_failed_save_says_so_and_leaves_nothing(tmp_path):
+    resource = pytest.importorskip("resource")
+    lowered, limits = penlight.lower(nn.Linear(200, 100), torch.randn(200)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert lowered.module
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            lowered.save(tmp_path / "bundle")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+def flip_a_weight(folder):
+    content = bytearray((folder / "weights.safetensors").read_bytes())
+    content[-1] ^= 1
+    (folder / "weights.safetensors").write_bytes(content)
+
+
 def newer(folder):
     manifest = json.loads((folder / "signatures.json").read_text())
     (folder / "signatures.json").write_text(json.dumps(manifest | {"version": 3}))
@@ -95,6 +127,7 @@ def newer(folder):
     ("damage", "message"),
     [
         (newer, "newer Penlight"),
+        (flip_a_weight, "weights.safetensors has changed"),
         (lambda folder: (folder / "module.vhlo").write_bytes(b"ML"), "module.vhlo has changed"),
         (lambda folder: (folder / "module.vhlo").unlink(), "has no module.vhlo"),
         (lambda folder: (folder / "signatures.json").write_text("[]"), "damaged"),

@@ -60,9 +60,16 @@ def test_ordering_ops_treat_nan_infinity_and_ties_as_torch_does():
 
 def test_functions_of_one_element_treat_nan_and_infinity_as_torch_does():
     names = "log log2 log10 logit sqrt rsqrt exp sin tanh sigmoid erf reciprocal " + UNARY
-    functions = [getattr(torch, name) for name in names.split()] + [F.softplus, F.logsigmoid, F.gelu, F.silu]
+    functions = [getattr(torch, name) for name in names.split()] + [F.softplus, F.logsigmoid, F.silu]
 
     check_each((torch.tensor([NAN, INF, -INF, 0.0, -1.0, 0.5, 1.0, 3.0] * 3),), *functions)
+
+
+def test_gelu_follows_its_formula_at_nan_and_infinity():
+    """torch's own gelu(inf) is NaN on a CPU with AVX-512, and inf on others."""
+    x = torch.tensor([NAN, INF, -INF, 0.0, -1.0, 0.5, 1.0, 3.0] * 3)
+
+    assert_close(penlight.convert(F.gelu, x, verify=False)(x), x * special.ndtr(x.double()))
 
 
 UNARY = """log1p expm1 sinh cosh asin acos atan asinh acosh atanh exp2 erf erfc erfinv lgamma digamma"""

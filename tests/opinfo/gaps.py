@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 INTEGERS = ("int64", "int32")
+KINDS = ("static", "dynamic", "tensorflow")
 EVERY_DTYPE = ("float32", *INTEGERS, "bool")
 
 
@@ -11,7 +12,7 @@ class Gap(NamedTuple):
     """OpInfo entries, separated by spaces."""
     reason: str
     dtypes: tuple[str, ...] = EVERY_DTYPE
-    only_dynamic: bool = False
+    kind: str = "static"
 
 
 GAPS = [
@@ -30,18 +31,27 @@ GAPS = [
         "linalg.cond linalg.eigvalsh linalg.matrix_norm linalg.matrix_rank linalg.matrix_rank.hermitian linalg.pinv "
         "linalg.pinv.hermitian linalg.pinv.singular linalg.svdvals norm.nuc pinverse",
         "Singular values and eigenvalues need a fixed matrix size.",
-        only_dynamic=True,
+        kind="dynamic",
     ),
-    Gap("nn.functional.pdist", "It needs a fixed number of points.", only_dynamic=True),
-    Gap("_chunk_cat", "torch's tracer narrows the sizes to those that need the sample's padding.", only_dynamic=True),
-    Gap("unique", "With `dim`, the other axes need fixed sizes.", only_dynamic=True),
+    Gap("nn.functional.pdist", "It needs a fixed number of points.", kind="dynamic"),
+    Gap("_chunk_cat", "torch's tracer narrows the sizes to those that need the sample's padding.", kind="dynamic"),
+    Gap("unique", "With `dim`, the other axes need fixed sizes.", kind="dynamic"),
+    Gap("allclose equal", "They give a Python bool, which torch.export cannot return."),
+    Gap(
+        "combinations corrcoef cov linalg.lstsq linalg.lstsq.grad_oriented nn.functional.ctc_loss",
+        "torch's own definition reads a tensor's values while it is traced.",
+    ),
+    Gap("narrow tensor_split", "With places in a tensor, torch's tracer needs their values."),
+    Gap("nn.functional.gaussian_nll_loss", "It checks the values of its variance in Python."),
+    Gap(
+        "argwhere bincount masked_select nonzero unique",
+        "XLA has no sizes that depend on data. The `.tflite` file has them.",
+        kind="tensorflow",
+    ),
 ]
 
 
-NOT_EXPORTED = """allclose combinations corrcoef cov equal linalg.lstsq linalg.lstsq.grad_oriented narrow
-    nn.functional.ctc_loss nn.functional.gaussian_nll_loss tensor_split""".split()  # noqa: SIM905
-
-
-def reason_for(name, dtype, dynamic=False):
-    matches = (gap for gap in GAPS if name in gap.names.split() and dtype in gap.dtypes)
-    return next((gap.reason for gap in matches if dynamic or not gap.only_dynamic), None)
+def reason_for(name, dtype, kind="static"):
+    return next(
+        (gap.reason for gap in GAPS if name in gap.names.split() and dtype in gap.dtypes and gap.kind == kind), None
+    )

@@ -65,14 +65,18 @@ def _arrays(tensors):
     return [x.detach().numpy() for x in tensors]
 
 
-def run_static(samples, tensorflow=False):
+def run_static(samples):
     model = Packed(samples)
     expected = [sample.expected() for sample in samples]
     edge = penlight.convert(model, model.inputs(), verify=False)
     _compare(samples, run_isolated(edge, _arrays(model.inputs()))[0], expected)
-    if tensorflow:
-        with contextlib.suppress(errors.UnsupportedOpsError):  # XLA has no sizes that depend on data
-            _compare(samples, penlight.lower(model, model.inputs())(*model.inputs())[0], expected)
+    return PASSED
+
+
+def run_in_tensorflow(samples):
+    model = Packed(samples)
+    expected = [sample.expected() for sample in samples]
+    _compare(samples, penlight.lower(model, model.inputs())(*model.inputs())[0], expected)
     return PASSED
 
 
@@ -94,8 +98,8 @@ def run_dynamic(samples):
     shapes = [{axis: Dim.AUTO for axis, size in enumerate(x.shape) if size > 1} for x in inputs]
     try:
         program = torch.export.export(model, inputs, dynamic_shapes=(tuple(shapes),), strict=False)
-    except Exception as error:
-        raise errors.CaptureError(str(error)) from error
+    except Exception:
+        return STATIC  # torch.export itself cannot keep the sizes dynamic
     fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")][-len(inputs) :]
     kept = [[axis for axis, size in enumerate(x.shape) if not str(size).isdigit()] for x in fakes]
     if not any(kept):
@@ -143,29 +147,14 @@ def attempt(run, samples):
 
 
 def outcomes(samples, run=run_static, pack_size=PACK_SIZE):
-    """Yields one outcome for each pack that passes, and one for each sample that fails."""
+    """Yields each sample with its outcome. A pack that fails is halved until the samples at fault are alone."""
     for start in range(0, len(samples), pack_size):
         pack = samples[start : start + pack_size]
         outcome = attempt(run, pack)
         if outcome.status == PASSED or len(pack) == 1:
-            yield outcome
+            yield from ((sample, outcome) for sample in pack)
             continue
-        alone = False
-        for part in outcomes(pack, run, (len(pack) + 1) // 2):
-            alone |= part.status != PASSED
-            yield part
-        if not alone:
-            yield outcome._replace(detail=f"only in a pack: {outcome.detail}")
-
-
-def verdict(samples, run=run_static, pack_size=PACK_SIZE, patience=None):
-    """The worst outcome. `patience` is how many refused or unexportable samples to look at before giving up."""
-    seen = []
-    for outcome in outcomes(samples, run, pack_size):
-        if outcome.status in (WRONG, UNRUNNABLE, CRASHED):
-            return outcome
-        seen.append(outcome)
-        if sum(o.status in (REFUSED, NOT_EXPORTED) for o in seen) == patience:
-            break
-    order = (REFUSED, PASSED, STATIC, NOT_EXPORTED) if run is run_dynamic else (NOT_EXPORTED, REFUSED, PASSED)
-    return min(seen, key=lambda outcome: order.index(outcome.status))
+        parts = list(outcomes(pack, run, (len(pack) + 1) // 2))
+        yield from parts
+        if all(part.status == PASSED for _, part in parts):
+            yield pack[0], outcome._replace(detail=f"only in a pack: {outcome.detail}")

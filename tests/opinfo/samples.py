@@ -29,6 +29,7 @@ def names(dtype):
 
 @dataclass
 class Sample:
+    entry: str
     op: object
     leaves: list
     structure: object
@@ -105,7 +106,7 @@ def samples_of(name, dtype, limit=None, seed=0):
         chosen = []
         for index, sample in given:
             flat = pytree.tree_flatten(_as_lists(((sample.input, *sample.args), sample.kwargs)))
-            candidate = Sample(op.op, *flat, f"{name} #{index} {sample.summary()}")
+            candidate = Sample(name, op.op, *flat, f"{name} #{index} {sample.summary()}")
             if _is_eligible(candidate):
                 chosen.append(candidate)
             if len(chosen) == limit:

@@ -1,48 +1,63 @@
-"""Runs OpInfo entries and prints each one's outcome: `python -m tests.opinfo.sweep float32 --limit 8 sort topk`."""
+"""Runs OpInfo entries and prints each one's outcome: `python -m tests.opinfo.sweep static float32 --limit 8 sort`."""
 
 import argparse
-import collections
-import functools
-import time
+from typing import NamedTuple
+
+from tests.opinfo import gaps, harness, samples
+
+_WORST_FIRST = (
+    harness.CRASHED,
+    harness.WRONG,
+    harness.UNRUNNABLE,
+    harness.NOT_EXPORTED,
+    harness.REFUSED,
+    harness.PASSED,
+    harness.STATIC,
+)
+
+
+class Sweep(NamedTuple):
+    kind: str
+    dtype: str
+    limit: int | None
+    """Samples of each entry, drawn at random."""
+
+    def names(self):
+        """The other kinds are for the entries that convert."""
+        return [n for n in samples.names(self.dtype) if self.kind == "static" or not gaps.reason_for(n, self.dtype)]
+
+    def run(self, names, seed=0):
+        """The worst outcome of each entry that has a sample. Entries share conversions, which are costly."""
+        run = {"static": harness.run_static, "dynamic": harness.run_dynamic, "tensorflow": harness.run_in_tensorflow}[
+            self.kind
+        ]
+        known = [name for name in names if gaps.reason_for(name, self.dtype, self.kind)]
+        chosen = [
+            s for name in names if name not in known for s in samples.samples_of(name, self.dtype, self.limit, seed)
+        ]
+        found = list(harness.outcomes(chosen, run, 1 if self.kind == "dynamic" else harness.PACK_SIZE))
+        for name in known:  # a gap may show in one sample alone, so all are tried until it does
+            for sample in samples.samples_of(name, self.dtype, seed=seed):
+                found.append((sample, harness.attempt(run, [sample])))
+                if found[-1][1].status not in (harness.PASSED, harness.STATIC):
+                    break
+        found.sort(key=lambda pair: _WORST_FIRST.index(pair[1].status), reverse=True)
+        return {sample.entry: outcome for sample, outcome in found}
 
 
 def main():
-    # Imported here, since the process that runs the interpreter imports this module too.
-    from tests.opinfo import harness, samples
-
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dtypes", help="such as float32,int64")
+    parser.add_argument("kind", choices=gaps.KINDS)
+    parser.add_argument("dtype", choices=samples.DTYPES)
     parser.add_argument("names", nargs="*", help="all entries by default")
-    parser.add_argument("--limit", type=int, help="samples per entry")
+    parser.add_argument("--limit", type=int, help="samples of each entry (default: all)")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dynamic", action="store_true")
-    parser.add_argument("--tensorflow", action="store_true")
     arguments = parser.parse_intermixed_args()
-    run = (
-        harness.run_dynamic
-        if arguments.dynamic
-        else functools.partial(harness.run_static, tensorflow=arguments.tensorflow)
-    )
-    for dtype in arguments.dtypes.split(","):
-        counts = collections.Counter()
-        for name in samples.names(dtype):
-            if arguments.names and name not in arguments.names:
-                continue
-            start = time.process_time()
-            if chosen := samples.samples_of(name, dtype, arguments.limit, arguments.seed):
-                status, detail = harness.verdict(chosen, run, 1 if arguments.dynamic else harness.PACK_SIZE, patience=1)
-                counts[status] += 1
-                print(
-                    dtype,
-                    name,
-                    status,
-                    len(chosen),
-                    f"{time.process_time() - start:.1f}s",
-                    detail,
-                    sep="\t",
-                    flush=True,
-                )
-        print(dtype, dict(counts))
+    sweep = Sweep(arguments.kind, arguments.dtype, arguments.limit)
+    names = arguments.names or sweep.names()
+    for start in range(0, len(names), harness.PACK_SIZE):
+        for name, outcome in sweep.run(names[start : start + harness.PACK_SIZE], arguments.seed).items():
+            print(name, *outcome, sep="\t", flush=True)
 
 
 if __name__ == "__main__":

@@ -103,6 +103,9 @@ class _CarrierEmitter(Emitter):
         results = builtin(name, inputs, node.results, {key: value for key, value in attrs.items() if key != "defines"})
         return [*map(_hidden_if_dynamic, results, node.results)]
 
+    def retyped(self, tensor: ir.Value, kind: ir.Type) -> ir.Value:
+        return stablehlo.CustomCallOp([kind], [tensor], BARRIER, backend_config=ir.StringAttr.get("")).result
+
     def axis_size(self, tensor: ir.Value, axis: int) -> ir.Value:
         whole = TensorType((tensor.type.rank,), I32)
         shape = self.once(("shape", tensor), lambda: builtin("shape", [tensor], [whole], {})[0])

@@ -86,6 +86,10 @@ class Emitter(abc.ABC):
     @abc.abstractmethod
     def pack(self, sizes: Sequence[ir.Value], shape: tuple[int, ...]) -> ir.Value: ...
 
+    def retyped(self, tensor: ir.Value, kind: ir.Type) -> ir.Value:
+        """Bridges two views of which sizes are fixed."""
+        return stablehlo.convert(kind, tensor)
+
     def locate(self, node: Node) -> ir.Location:
         return ir.Location.name(node.source.module or node.kernel.name)
 
@@ -164,7 +168,12 @@ class Emitter(abc.ABC):
             block = region.blocks.append(*(tensor_type(v) for v in graph.inputs))
             with ir.InsertionPoint(block), self.scope():
                 self.values.update(zip(graph.inputs, block.arguments, strict=True))
-                stablehlo.return_(self.body(graph))
+                results = self.body(graph)
+                if node.kernel is k.branch:  # each side may know a size that differs between the two
+                    results = [
+                        x if x.type == kind else self.retyped(x, kind) for x, kind in zip(results, types, strict=True)
+                    ]
+                stablehlo.return_(results)
         return operation.results
 
     @contextlib.contextmanager

@@ -74,7 +74,7 @@ def source_of(op: ir.OpView) -> Source:
     """What `location_of` recorded or, for another producer's op, its name and the innermost line."""
     place = op.location
     if isinstance(place, ir.NameLoc) and isinstance(fused := place.child_loc, ir.FusedLoc):
-        (line, *_), details = fused.locations, fused.metadata
+        (line, *_), details = fused.locations, fused.metadata and fused.metadata.maybe_downcast()
         if isinstance(line, ir.FileLineColLoc) and isinstance(details, ir.StringAttr) and details.value[:2] == '["':
             call, modules, code = json.loads(details.value)
             return Source(call, decode_attribute(modules), line.filename, line.start_line, code)

@@ -152,18 +152,22 @@ def batch_norm(op: Op) -> Value:
     return (x - mean) * (scale / ops.sqrt(variance + op.get("epsilon"))) + offset
 
 
+def _matrices(x: Value, transposed: bool) -> Value:
+    """With one batch axis."""
+    stacked = ops.reshape(x, (dims.product(x.shape[:-2]), *x.shape[-2:]))
+    return matrices.transposed(stacked) if transposed else stacked
+
+
 @spells("cholesky")
 def cholesky(op: Op) -> Value:
-    (a,) = op.operands
-    return matrices.cholesky(a) if op.get("lower") else matrices.transposed(matrices.cholesky(matrices.transposed(a)))
+    (a,), upper = op.operands, not op.get("lower")
+    return ops.reshape(_matrices(matrices.cholesky(_matrices(a, upper)), upper), a.shape)
 
 
 @spells("triangular_solve")
 def triangular_solve(op: Op) -> Value:
-    (a, b), upper, on_the_left = op.operands, not op.get("lower"), op.get("left_side")
-    if (op.word("transpose_a") != "NO_TRANSPOSE") == on_the_left:
-        a, upper = matrices.transposed(a), not upper
-    solved = matrices.solve_triangular(
-        a, b if on_the_left else matrices.transposed(b), upper=upper, unit=op.get("unit_diagonal")
-    )
-    return solved if on_the_left else matrices.transposed(solved)
+    (a, b), on_the_right = op.operands, not op.get("left_side")
+    flipped = (op.word("transpose_a") != "NO_TRANSPOSE") != on_the_right
+    form = {"upper": op.get("lower") == flipped, "unit": op.get("unit_diagonal")}
+    solved = matrices.solve_triangular(_matrices(a, flipped), _matrices(b, on_the_right), **form)
+    return ops.reshape(_matrices(solved, on_the_right), b.shape)

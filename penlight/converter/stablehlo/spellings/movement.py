@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from types import SimpleNamespace
 
@@ -35,6 +36,15 @@ SPELLINGS.update(
 spells("optimization_barrier", "@Sharding", "sdy.sharding_constraint")(lambda op: op.operands)
 
 
+def _bfloat16(elements: ir.DenseElementsAttr) -> np.ndarray:
+    """The bindings give these only as text: numbers, or bits in hexadecimal for many values and for infinities."""
+    text = str(elements).partition("<")[2].partition(">")[0]
+    if text.startswith('"0x'):
+        return (np.frombuffer(bytes.fromhex(text[3:-1]), "<u2").astype(np.uint32) << 16).view(np.float32)
+    words = re.findall(r"[^\[\], ]+", text)
+    return np.array([np.uint32(int(x, 16) << 16).view(np.float32) if "x" in x else float(x) for x in words])
+
+
 @spells("constant", "arith.constant")
 def constant(op: Op) -> Value:
     elements, (shape, dtype) = op.view.attributes["value"], op.types[0]
@@ -44,9 +54,8 @@ def constant(op: Op) -> Value:
         return ops.constant(np.zeros(shape), dtype)
     if elements.is_splat and math.prod(shape) > LARGEST_LITERAL:
         return op.repeated(ops.constant(elements.get_splat_value().value, dtype), shape)
-    if isinstance(elements.type.element_type, ir.BF16Type):  # which the buffer protocol lacks
-        return ops.constant(np.reshape(list(ir.DenseFPElementsAttr(elements)), shape), dtype)
-    found = Constant.of_array(np.array(elements).astype(dtype).reshape(shape))
+    array = _bfloat16(elements) if isinstance(elements.type.element_type, ir.BF16Type) else np.array(elements)
+    found = Constant.of_array(np.resize(array.astype(dtype), shape))
     found.name = "constant" if found.size > LARGEST_LITERAL else None
     return builder.current().constant(found)
 
