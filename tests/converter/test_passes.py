@@ -94,11 +94,6 @@ def enlarged(x, kernel=k.resize_bilinear):
     return kernel(x, size=(x.shape[1] * 2, x.shape[2] * 2), half_pixel=True)
 
 
-def group_norm(w, x):
-    centred = x - ops.reduce_mean(x, (1, 2), True)
-    return centred * ops.rsqrt(ops.reduce_mean(centred * centred, (1, 2), True) + 1e-3) + w(4)
-
-
 def log_softmax(x):
     shifted = x - ops.reduce_max(x, -1, True)
     return shifted - ops.log(ops.reduce_sum(ops.exp(shifted), -1, True))
@@ -156,7 +151,7 @@ PATTERNS = {
     ],
     "fold_scale": lambda w, x: (ops.swapaxes(ops.linear(x, w(4, 4), w(4)), 1, 2) @ ops.moveaxis(x, 1, 3)) / 3,
     "fold_affine_input": lambda w, x: (lambda y: [ops.linear(y, w(3, 4)), ops.linear(y, w(2, 4), w(2))])(
-        x * w(4) + w(4)
+        x * ops.rsqrt(ops.reduce_mean(x * x, 3, keepdims=True) + 0.1) * w(4) + w(4)
     ),
     "keep_batch_axes": lambda w, x: ops.reshape(ops.linear(ops.flatten(x, 0, 2), w(4, 4)), x.shape),
     "share_heads": lambda w, x: (lambda heads: ops.concatenate([x, -x], 1) @ ops.swapaxes(heads, 2, 3) @ heads)(
@@ -177,7 +172,6 @@ PATTERNS = {
     "split_large_window, strided": lambda w, x: depthwise(w, x, 2, 27, padding="SAME", stride=(2, 2), dilation=(2, 1)),
     "stride_by_reshape": lambda w, x: ops.narrow(ops.narrow(x, 2, 3, 2, 2), 3, 1, 2, 2),
     "spread_by_blocks": lambda w, x: k.transpose_conv(x, w(3, 2, 2, 4), w(3), stride=(2, 2), padding="SAME"),
-    "normalize_in_two_steps": group_norm,
     "drop_reduced_axes": lambda w, x: ops.reduce_sum(x, (1, 3)),
     "trim_constant": lambda w, x: x * w(1, 1, 1, 4),
     "smallest_as_largest": lambda w, x: k.arg_min(x, axis=2),

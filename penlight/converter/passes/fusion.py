@@ -18,6 +18,7 @@ RULES = rule = Rules()
 
 OUTPUT_AXIS = {k.fully_connected: 0, k.conv_2d: 0, k.transpose_conv: 0, k.depthwise_conv_2d: 3, k.conv_3d: 4}
 """For each layer, the axis of its weight that runs over output channels."""
+_LARGEST_OFFSET = 1e4
 
 
 def _behind_reshapes(x: Value, *kernels: k.Kernel) -> Node | None:
@@ -41,6 +42,11 @@ def is_finite(constant: Value) -> bool:
     return constant.constant is not None and bool(np.isfinite(constant.constant.load()).all())
 
 
+def is_moderate(offset: Value) -> bool:
+    """Whether adding it at another step of a sum keeps that sum's precision."""
+    return offset.constant is not None and bool((np.abs(offset.constant.load()) <= _LARGEST_OFFSET).all())
+
+
 @rule(k.add, k.sub, k.mul, k.div)
 def fold_into_layer(kernel: k.Kernel, x: Value, constant: Value, *, activation: str) -> Value | None:
     """conv(x, w, b) * s + t -> conv(x, w * s, b * s + t). This is how a batch norm disappears."""
@@ -49,6 +55,8 @@ def fold_into_layer(kernel: k.Kernel, x: Value, constant: Value, *, activation: 
         return None
     source, weight, bias = layer.operands
     if bias.constant is None or not is_finite(kernel(ops.constant(1.0), vector)):
+        return None
+    if kernel in (k.add, k.sub) and not (is_moderate(vector) and is_moderate(bias)):
         return None
     if kernel in (k.mul, k.div):
         if not may_fold_into(weight):
@@ -99,7 +107,8 @@ def fuse_padding(kernel: k.Kernel, x: Value, *parameters: Value, **attrs: Any) -
     if pad is None or attrs["padding"] != "VALID" or pad.operands[1].scalar() != (0 if parameters else -math.inf):
         return None
     amounts = list(zip(pad["low"], pad["high"], strict=True))
-    amounts[1:1] = [(0, 0)] * lifted
+    if lifted:
+        amounts.insert(1, (0, 0))
     if amounts[0] != (0, 0) or amounts[-1] != (0, 0):
         return None
     source = ops.unsqueeze(pad.operands[0], 1) if lifted else pad.operands[0]

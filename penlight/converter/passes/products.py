@@ -11,7 +11,7 @@ from penlight.converter.ir import builder
 from penlight.converter.ir.dims import Shape
 from penlight.converter.ir.dtypes import F32
 from penlight.converter.ir.graph import Node, Value
-from penlight.converter.passes.fusion import is_finite, per_channel
+from penlight.converter.passes.fusion import is_finite, is_moderate, per_channel
 from penlight.converter.passes.layout import typical_size
 from penlight.converter.passes.rewrite import Rules, may_fold_into, readers, remake, sole_producer
 
@@ -43,6 +43,15 @@ def fold_scale(kernel: k.Kernel, x: Value, number: Value, *, activation: str) ->
     return _scale_source(x, ops.constant(float(known if kernel is k.mul else 1 / known)))
 
 
+def _is_normalized(x: Value) -> bool:
+    """Whether it was divided by a deviation, and at most scaled since. No offset can cancel much of such a value."""
+    while (node := x.made_by(k.mul)) and node.operands[1].constant is not None:
+        x = node.operands[0]
+    if node := x.made_by(k.div):
+        return node.operands[1].made_by(k.sqrt) is not None
+    return (node := x.made_by(k.mul)) is not None and any(operand.made_by(k.rsqrt) for operand in node.operands)
+
+
 @norm_rule(k.fully_connected)
 def fold_affine_input(x: Value, weight: Value, bias: Value, *, activation: str) -> Value | None:
     """linear(x * g + b) -> linear'(x), if only such layers read it. This is how a norm's affine part disappears."""
@@ -52,6 +61,8 @@ def fold_affine_input(x: Value, weight: Value, bias: Value, *, activation: str) 
     source, constant = node.operands
     vector = per_channel(source, constant, x.shape[-1])
     if vector is None or source.shape != x.shape or not is_finite(vector):
+        return None
+    if node.kernel is k.add and not (_is_normalized(source) and is_moderate(vector)):
         return None
     for reader in readers(x):
         if (
@@ -121,7 +132,7 @@ def _mix_channels(x: Value, weight: Value, bias: Value) -> Value:
     linear = sole_producer(reshape.operands[0] if reshape else x, k.fully_connected)
     if linear and linear["activation"] == "NONE" and may_fold_into(linear.operands[1]):
         source, inner, inner_bias = linear.operands
-        if inner.shape[1] <= inner.shape[0] == x.shape[3] and inner_bias.constant is not None:
+        if inner.shape[1] <= inner.shape[0] == x.shape[3] and is_moderate(inner_bias):
             outer = ops.flatten(weight, 1)
             merged = k.fully_connected(source, k.batch_matmul(outer, inner), k.fully_connected(inner_bias, outer, bias))
             return ops.reshape(merged, (*x.shape[:3], weight.shape[0]))

@@ -27,6 +27,7 @@ def drop_reduced_axes(x: Value, *, shape: Shape) -> Value | None:
 @rule(k.add, k.sub, k.mul, k.div, k.maximum, k.minimum)
 def trim_constant(kernel: k.Kernel, a: Value, b: Value, **attrs: Any) -> Value | None:
     """x * c[1, 1, 1, C] -> x * c[C], the form that delegates expect."""
-    if b.constant is None or b.rank > a.rank or b.rank <= (b.size != 1) or b.size != b.shape[-1]:
+    shape = [] if b.size == 1 else [b.size]
+    if b.constant is None or not len(shape) < b.rank <= a.rank or b.size != b.shape[-1]:
         return None
-    return kernel(a, ops.reshape(b, [b.size] * (b.size != 1)), **attrs)
+    return kernel(a, ops.reshape(b, shape), **attrs)

@@ -16,8 +16,7 @@ from penlight.converter.ir.dims import Shape
 from penlight.converter.ir.dtypes import BOOL, F32, I32
 from penlight.converter.ir.graph import Value
 from penlight.converter.passes.fusion import same_padding
-from penlight.converter.passes.layout import typical_size
-from penlight.converter.passes.rewrite import Rules, remake, sole_producer
+from penlight.converter.passes.rewrite import Rules, remake
 
 RULES = rule = Rules()
 """For every target."""
@@ -145,27 +144,3 @@ def spread_by_blocks(
     offsets = ops.repeat(bias, 0, block * block, interleave=False)
     mixed = k.conv_2d(x, mixer, offsets, stride=(1, 1), dilation=(1, 1), padding="VALID", activation=activation)
     return k.depth_to_space(mixed, block_size=block)
-
-
-@cpu_rule(k.add)
-def normalize_in_two_steps(x: Value, shift: Value, *, activation: str) -> Value | None:
-    """(x - mean) * scale + shift -> x * scale + (shift - mean * scale), as torch computes a group norm."""
-    product = sole_producer(x, k.mul)
-    centring = product.operands[0].made_by(k.sub) if product and product["activation"] == "NONE" else None
-    if (
-        not product
-        or not centring
-        or centring["activation"] != "NONE"
-        or not product.operands[1].made_by(k.mul, k.rsqrt)
-    ):
-        return None
-    (source, mean), scale = centring.operands, product.operands[1]
-    small = Value(dims.broadcast(mean.shape, scale.shape, shift.shape), F32)
-    if (
-        source.rank != 4
-        or source.shape != x.shape
-        or small.shape[1:3] != (1, 1)
-        or 16 * typical_size(small) > typical_size(x)
-    ):
-        return None
-    return k.add(source * scale, shift - mean * scale, activation=activation)
