@@ -61,18 +61,21 @@ class TorchConversion(Conversion):
                 model.body = outline_composites(model.body)
                 self.models.append(model)
                 options.pass_log.dump(f"traced {r.name}", model.body.graph, len(model.body.graph.nodes))
+        self._lower()
+
+    def _lower(self) -> None:
         written = {key: weight for model in self.models for key, weight in model.written_weights().items()}
         names = unique(str(weight.name) for weight in written.values())
         state = {key: Weight(name, written[key].tensor) for key, name in zip(written, names, strict=True)}
         with self.stage("lower"), self.timings.stage("lower"):
             lowerings = [
-                functools.partial(lower_captured, model, r.name, state, options, r.input_names, r.output_names)
-                for model, r in zip(self.models, requests, strict=True)
+                functools.partial(lower_captured, model, r.name, state, self.options, r.input_names, r.output_names)
+                for model, r in zip(self.models, self.requests, strict=True)
             ]
             self.programs = [lower() for lower in lowerings]
             if pinned := stored_twice(self.programs):
                 self.programs = [lower(pinned=pinned) for lower in lowerings]
-            self.signatures = [fit(program, options) for program in self.programs]
+            self.signatures = [fit(program, self.options) for program in self.programs]
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -96,7 +99,11 @@ class TorchConversion(Conversion):
 
     def verified(self, edge: EdgeModel, tolerance: Tolerance) -> EdgeModel:
         self.verification = Verification(self.models, self.programs)
-        return self.verification.run(edge, tolerance, self.build)
+        return self.verification.run(edge, tolerance, self._rebuild)
+
+    def _rebuild(self) -> tuple[list[Program], EdgeModel]:
+        self._lower()
+        return self.programs, self.build()
 
     def compare(self, settings: Settings) -> Parity:
         """PyTorch, TensorFlow and LiteRT, each against the others."""
@@ -106,9 +113,8 @@ class TorchConversion(Conversion):
             runners["TensorFlow"] = lambda _, inputs: portable.run(inputs)
         runners["LiteRT"] = litert_runner(self.build())
         expected, tolerance = check.expected_calls(self.models, self.programs), self.tolerance(settings)
-        return Parity(
-            tuple(d for call in expected for d in check.compare_call(call, runners, tolerance, qualify=False))
-        )
+        histories = (expected[: count + 1] for count in range(len(expected)))
+        return Parity(tuple(d for run in histories for d in check.compare_last(self.models, run, runners, tolerance)))
 
     def baseline(self, edge: EdgeModel, network: Network) -> pipeline.Baseline:
         return pipeline.Baseline("PyTorch", self._run_pytorch, lambda: (self._own_calls(), "the sample arguments"))

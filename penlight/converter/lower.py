@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from penlight.converter.capture import TORCH_LOCK, Captured, guards
+from penlight.converter.capture import TORCH_LOCK, Captured
 from penlight.converter.capture.program import Weight, quiet_torch
 from penlight.converter.capture.samples import output_names, unique
 from penlight.converter.ir import dims
@@ -15,10 +15,11 @@ from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.graph import Graph, Value
 from penlight.converter.options import Options
 from penlight.converter.passes import optimizations
+from penlight.converter.passes.empty_inputs import runs_when_empty
 from penlight.converter.passes.narrowing import narrow_integers
 from penlight.converter.translation.boundary import build_graph
+from penlight.converter.translation.size_branches import build_paths, traced_sizes
 from penlight.errors import UsageError
-from penlight.runtime.calls import solve_sizes
 from penlight.runtime.interface import Interface, TensorInfo
 from penlight.support import formula
 from penlight.support.formula import Formula
@@ -102,6 +103,7 @@ def _interface(
     limits: Mapping[int, int],
     input_names: list[str],
     result_names: list[str],
+    conditions: list[Formula],
 ) -> Interface:
     inputs = [
         TensorInfo(label, list(shape), graph.inputs[index].dtype.name, _dtype_name(fake.dtype), limits.get(index))
@@ -118,7 +120,7 @@ def _interface(
         fake = getattr(returned[place], "meta", {}).get("val")
         source = _dtype_name(fake.dtype) if isinstance(fake, torch.Tensor) else _NUMBER_TYPES[value.dtype.kind]
         outputs.append(TensorInfo(label, describe_shape(value), value.dtype.name, source, random=value in random))
-    samples, sizes = captured.samples, captured.sizes
+    samples = captured.samples
     updates = dict(zip(mutated, extra_names, strict=True))
     return Interface(
         name,
@@ -129,9 +131,21 @@ def _interface(
         captured.result,
         updates,
         {},
-        sizes.ranges,
-        sizes.conditions,
+        _ranges(captured, graph),
+        conditions,
     )
+
+
+def _ranges(captured: Captured, graph: Graph) -> dict[str, list[int | None]]:
+    """A range starts at 0 if it was declared so, and the graph runs there or has a path for it."""
+    traced, paths = traced_sizes(captured), captured.sizes.other_paths
+    has_empty_path = any(0 in sample.shape for path in paths for sample in path.samples.tensors)
+    return {
+        name: [0, high]
+        if name in captured.declared.may_be_zero and (has_empty_path or runs_when_empty(graph, name, traced))
+        else [low, high]
+        for name, (low, high) in captured.sizes.ranges.items()
+    }
 
 
 def lower_captured(
@@ -147,23 +161,19 @@ def lower_captured(
     input_names = _renamed(captured.samples.input_names(), input_names, "input_names")
     result_names = _renamed(output_names(captured.result), result_names, "output_names")
     with TORCH_LOCK, quiet_torch():
-        graph, writes = build_graph(captured, name, state, options)
-    if not graph.outputs:
+        joined = build_paths(captured, lambda path: build_graph(path, name, state, options))
+    if not joined.graph.outputs:
         raise UsageError("The model returns no tensor, so there is nothing to convert.")
     states = []
-    for key, written in writes.items():
+    for key, written in joined.writes.items():
         label, tensor = str(state[key].name), state[key].tensor
         if options.state == "variable" and not options.target.variables:
             raise UsageError(f'{options.target.title} has no variables to keep {label} in. Pass state="explicit".')
         states.append(State(label, Constant.of_tensor(tensor, label), _dtype_name(tensor.dtype), written))
 
-    graph, limits = _optimize(graph, captured, options, pinned)
-    interface = _interface(captured, name, graph, limits, input_names, result_names)
-    shapes = {label: sample.shape for label, sample in zip(input_names, captured.samples.tensors, strict=True)}
-    sample_sizes = {size: value for size, (value, _) in solve_sizes(interface, shapes).items()}
-    inner = {dim for value in graph.reads() for dim in value.shape}
-    guards.add_guards(captured.sizes, captured.declared, captured.shape_env, sample_sizes, inner)
-    return Program(graph, interface, states, sample_sizes, captured.sizes.assumptions, _notes(captured, interface))
+    graph, limits = _optimize(joined.graph, captured, options, pinned)
+    interface = _interface(captured, name, graph, limits, input_names, result_names, joined.conditions)
+    return Program(graph, interface, states, traced_sizes(captured), joined.assumptions, _notes(captured, interface))
 
 
 def stored_twice(programs: Sequence[Program]) -> set[str]:
@@ -197,6 +207,8 @@ def _notes(captured: Captured, interface: Interface) -> list[str]:
         if (info.source_dtype, info.dtype) == ("int64", "int32")
     ]:
         notes.append(f"These are int64 in PyTorch and int32 in the file: {', '.join(narrowed)}.")
+    if count := len(captured.sizes.other_paths):
+        notes.append(f"The model takes {count + 1} paths, by the sizes of its inputs. The file holds them all.")
     if interface.conditions:
         notes.append(f"The file is valid for sizes with {' and '.join(map(formula.show, interface.conditions))}.")
     return notes

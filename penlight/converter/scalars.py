@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from penlight.converter import ops
-from penlight.converter.ir import dims
+from penlight.converter.ir import builder, dims
 from penlight.converter.ir.dims import Dim
-from penlight.converter.ir.dtypes import F32, I64
+from penlight.converter.ir.dtypes import F32, I32, I64
 from penlight.converter.ir.graph import Value
 from penlight.errors import Unsupported
 
@@ -45,7 +47,10 @@ class Scalars:
     """What each of torch's symbols means in the graph being built."""
 
     def __init__(self, sizes: Mapping[Dim, Dim]) -> None:
-        self._sizes = dict(sizes)
+        """`sizes` may also give, for a minimum or maximum of torch's symbols, the operand that always wins."""
+        self._sizes = {symbol: dim for symbol, dim in sizes.items() if symbol.is_Symbol}
+        self._settled = {extreme: winner for extreme, winner in sizes.items() if not extreme.is_Symbol}
+        self._rounded: dict[tuple[builder.Builder, Dim], Dim] = {}
         self._tensors: dict[Dim, Value] = {}
 
     def knows(self, number: Any) -> bool:
@@ -67,15 +72,35 @@ class Scalars:
 
     def dim(self, number: Any) -> Dim:
         expression = dims.tidy(expression_of(number))
+        while dims.is_symbolic(expression) and self._settled and not expression.is_Symbol:
+            if (simpler := dims.tidy(expression.xreplace(self._settled))) == expression:
+                break
+            expression = simpler
         if not dims.is_symbolic(expression):
             return expression
         if expression.free_symbols <= self._sizes.keys():
             try:
-                return dims.from_formula(dims.to_formula(expression), {s.name: d for s, d in self._sizes.items()})
+                if parts := dims.irregular_roundings(expression):
+                    expression = expression.xreplace({part: self._rounded_size(part) for part in parts})
+                named = {symbol.name: self._sizes.get(symbol, symbol) for symbol in expression.free_symbols}
+                return dims.from_formula(dims.to_formula(expression), named)
             except Unsupported:
-                pass
+                expression = expression_of(number)
         # Not integer arithmetic on sizes, such as int(n ** 0.5): compute it as a tensor.
         return ops.bind_size(self.tensor(expression))
+
+    def _rounded_size(self, expression: Dim) -> Dim:
+        key, rounding = (builder.current(), expression), dims.rounding_of(expression)
+        assert rounding is not None
+        if key not in self._rounded:
+            size = ops.as_value(self.dim(rounding.regular()), I32)
+            is_whole = ops.equal(ops.as_value(self.dim(dims.mod(rounding.top, rounding.bottom)), I32), 0)
+            # A power of two belongs to the binade on whose side float64 misses it.
+            lows = np.array([int(rounding.limit * 2**power) for power in range(30)], np.int32)
+            highs = np.array([(2 << power) - (1 if rounding.up else 0) for power in range(30)], np.int32)
+            missed = ops.cast(is_whole & ops.reduce_any((size > lows) & (size <= highs)), I32)
+            self._rounded[key] = ops.bind_size(size + missed if rounding.up else size - missed)
+        return self._rounded[key]
 
     def tensor(self, number: Any) -> Value:
         expression = expression_of(number)
@@ -86,6 +111,12 @@ class Scalars:
             if expression in self._tensors:
                 return self._tensors[expression]
             return ops.as_value(self._sizes[expression], I64)
+        if kind.endswith("ToInt") and expression.free_symbols <= self._sizes.keys() - self._tensors.keys():
+            with contextlib.suppress(Unsupported):  # float32 would round a scaled size differently
+                rounding = dims.rounding_of(expression)
+                if rounding and (kind != "TruncToInt" or rounding.top.is_nonnegative):
+                    dims.to_formula(rounding.regular())  # raises unless it is integer arithmetic
+                    return ops.as_value(self.dim(expression), I64)
         if kind.startswith("Boolean"):
             return ops.constant(bool(expression))
         if expression.is_number and not expression.args:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from penlight.converter import kernels as k
 from penlight.converter.ir import dims
 from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.graph import Graph, Node, Value
@@ -15,7 +16,6 @@ from penlight.converter.passes import optimizations
 from penlight.converter.passes.constants import seal_constants
 from penlight.converter.passes.rewrite import Rebuilder
 from penlight.errors import UsageError
-from penlight.runtime.calls import holds
 from penlight.runtime.interface import Interface
 from penlight.support import formula
 
@@ -23,7 +23,21 @@ from penlight.support import formula
 class _Substitution(Rebuilder):
     def __init__(self, sizes: Mapping[Dim, int]) -> None:
         super().__init__()
-        self.sizes = sizes
+        self.sizes: dict[Dim, Dim] = dict(sizes)
+
+    def visit(self, node: Node) -> None:
+        """Of a branch on a size that is fixed now, only the side that is taken is kept."""
+        taken = self.read(node.operands[0]).scalar() if node.kernel is k.branch else None
+        if taken is None:
+            super().visit(node)
+            return
+        side = node.regions[0 if taken else 1]
+        for inner in side.nodes:
+            self.visit(inner)
+        self.define(node, [self.read(value) for value in side.outputs])
+        for old in node.results:
+            pairs = zip(old.shape, self.mapped[old].shape, strict=True)
+            self.sizes |= {name: size for name, size in pairs if name in node.defined_sizes}
 
     def region(self, graph: Graph, inputs: Sequence[Value] | None = None, *, nested: bool = True) -> Graph:
         fixed = [Value(dims.substitute(value.shape, self.sizes), value.dtype) for value in graph.inputs]
@@ -78,9 +92,9 @@ def specialize(program: Program, given: Mapping[Any, Any], options: Options) -> 
     for name, size in sizes.items():
         low, high = old.ranges[name]
         if not (low or 1) <= size <= (high or size):
-            raise UsageError(f"Cannot fix {name} at {size}: its range is {low} to {high or 'any size'}.")
+            raise UsageError(f"Cannot fix {name} at {size}: its range is {low or 1} to {high or 'any size'}.")
     for condition in old.conditions:
-        if formula.names(condition) <= sizes.keys() and not holds(condition, sizes):
+        if formula.names(condition) <= sizes.keys() and not formula.holds(condition, sizes):
             raise UsageError(f"Cannot fix {sizes}: the model was traced for {formula.show(condition)}.")
     graph = _Substitution({dims.symbol(name): size for name, size in sizes.items()}).run(seal_constants(program.graph))
     graph = options.run_passes(graph, optimizations(options.quantizing))

@@ -163,14 +163,7 @@ def check_shapes(interface: Interface, shapes: Mapping[str, Sequence[int]]) -> N
                 next(info for info in infos if info.name == source), f": {name} must be {allowed}, and is {size}"
             )
     for condition in interface.conditions:
-        if not holds(condition, sizes):
+        if not formula.holds(condition, sizes):
             raise InputError(
                 f"The model was converted for sizes with {formula.show(condition)}, but got {explain(condition)}."
             )
-
-
-def holds(condition: formula.Formula, sizes: Mapping[str, int]) -> bool:
-    try:
-        return bool(formula.evaluate(condition, sizes))
-    except ZeroDivisionError:
-        return False

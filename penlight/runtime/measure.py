@@ -11,11 +11,18 @@ from penlight.runtime.report import Difference
 
 _HUGE = 1e30
 """Values beyond this are masks such as finfo.min. They must not set the scale for the rest."""
+_COLUMN_FLOOR = 0.01
+"""However small a column is, it may be off by this share of what the whole output is allowed."""
+_NOISE_MARGIN = 16
+"""An error is noise if it is at most this many times one that is known to be."""
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An output matches if no error exceeds `atol + rtol * its largest magnitude`. Integers must be equal."""
+    """An output matches if no error exceeds `atol + rtol * its largest magnitude`. Integers must be equal.
+
+    A column that is much smaller than the rest, as scores are beside boxes, is also held to its own magnitude.
+    """
 
     rtol: float
     atol: float
@@ -25,13 +32,44 @@ class Tolerance:
             raise UsageError(f"rtol and atol must not be negative, but are {self.rtol} and {self.atol}.")
 
 
+def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Element by element. NaN is 0 away from NaN, and infinitely far from any number."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a.astype(np.float64) - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gaps), np.inf, gaps))
+
+
+def _wrong_column(sizes: np.ndarray, errors: np.ndarray, tolerance: Tolerance) -> tuple[float, float, str] | None:
+    """(error, allowed, which) for a slice along any axis that is off by its own scale, and by more than the noise."""
+    floor = tolerance.atol + _COLUMN_FLOOR * tolerance.rtol * float(sizes.max(initial=0))
+    if sizes.ndim < 2 or errors.max(initial=0) <= floor:
+        return None
+    for axis in reversed(range(sizes.ndim)):
+        others = tuple(other for other in range(sizes.ndim) if other != axis)
+        own, worst = tolerance.atol + tolerance.rtol * sizes.max(others), errors.max(others)
+        # The terms of a sum may cancel in one column, which then has the noise of those that match.
+        allowed = np.maximum(own, max(floor, _NOISE_MARGIN * float(worst[worst <= own].max(initial=0))))
+        if (worst > allowed).any():
+            index = int((worst / allowed).argmax())
+            return float(worst[index]), float(allowed[index]), f"index {index} of axis {axis}"
+    return None
+
+
 def measure(
-    expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, *, random: bool = False, **labels: str
+    expected: np.ndarray,
+    actual: np.ndarray,
+    tolerance: Tolerance,
+    *,
+    random: bool = False,
+    spread: np.ndarray | None = None,
+    **labels: str,
 ) -> Difference:
+    """`spread` is how far each expected value is known to move by itself. A difference of that order is left out."""
+    unsettled = 0
+
     def result(error: float, magnitude: float, allowed: float, problem: str | None) -> Difference:
-        return Difference(
-            max_error=error, magnitude=magnitude, allowed=allowed, problem=problem, compared=not random, **labels
-        )
+        output, case, source, other = (labels[key] for key in ("output", "case", "expected_from", "actual_from"))
+        return Difference(output, case, source, other, error, magnitude, allowed, problem, not random, unsettled)
 
     if expected.dtype != actual.dtype:
         return result(np.inf, 0, 0, f"dtype {actual.dtype}, expected {expected.dtype}")
@@ -39,6 +77,10 @@ def measure(
         return result(np.inf, 0, 0, f"shape {list(actual.shape)}, expected {list(expected.shape)}")
     if random:
         return result(0, 0, 0, None)
+    if spread is not None and not (plain := measure(expected, actual, tolerance, **labels)).ok:
+        gaps = distances(expected, actual)
+        explained = (spread > 0) & ((gaps <= _NOISE_MARGIN * spread) | (spread > max(plain.allowed, tolerance.atol)))
+        unsettled, actual = int((explained & (gaps > plain.allowed)).sum()), np.where(explained, expected, actual)
     if expected.dtype.kind != "f":
         wrong = expected != actual
         error = np.abs(expected[wrong].astype(np.float64) - actual[wrong]).max(initial=0)
@@ -52,7 +94,10 @@ def measure(
             return result(
                 np.inf, 0, 0, f"{wrong.sum()} of {wrong.size} values differ in NaN or infinity, such as {example}"
             )
-        expected, actual = expected[ordinary], actual[ordinary]
-    magnitude, error = float(np.abs(expected).max(initial=0)), float(np.abs(expected - actual).max(initial=0))
+        expected, actual = np.where(ordinary, expected, 0), np.where(ordinary, actual, 0)
+    sizes, errors = np.abs(expected), np.abs(expected - actual)
+    magnitude, error = float(sizes.max(initial=0)), float(errors.max(initial=0))
     allowed = tolerance.atol + tolerance.rtol * magnitude
+    if error <= allowed and (column := _wrong_column(sizes, errors, tolerance)):
+        return result(column[0], magnitude, column[1], f"values differ at {column[2]}, by its own scale")
     return result(error, magnitude, allowed, None if error <= allowed else "values differ")

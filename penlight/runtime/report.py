@@ -32,10 +32,18 @@ class Difference:
     problem: str | None = None
     compared: bool = True
     """False for a random output, of which only the shape and dtype are checked."""
+    unsettled: int = 0
+    """How many values differ, but were left out because a near-tie or rounding moves them in PyTorch too."""
 
     @property
     def ok(self) -> bool:
         return self.problem is None
+
+    @property
+    def verdict(self) -> str:
+        if self.problem or not self.compared:
+            return self.problem or "random: values not compared"
+        return f"ok, but for {self.unsettled} values at near-ties" if self.unsettled else "ok"
 
     @property
     def relative_error(self) -> float:
@@ -67,7 +75,7 @@ class Parity:
             (
                 *(d.output, d.case, f"{d.actual_from} vs {d.expected_from}"),
                 *(f"{number:.3g}" for number in (d.max_error, d.magnitude, d.allowed)),
-                d.problem or ("ok" if d.compared else "random: values not compared"),
+                d.verdict,
             )
             for d in self.differences
         ]

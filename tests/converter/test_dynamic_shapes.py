@@ -89,17 +89,24 @@ def even_rows_doubled(x):
     return x
 
 
-def test_a_branch_on_a_named_size_is_refused_with_its_line():
-    with pytest.raises(penlight.CaptureError, match=r"(?s)fails at batch = 1.*if x.shape\[0\] % 2 == 0"):
-        penlight.convert(even_rows_doubled, torch.ones(4), dynamic_shapes=({0: BATCH},), verify=False)
+@pytest.mark.parametrize("dim", [BATCH, Dim.AUTO], ids=["named", "auto"])
+def test_a_branch_on_a_size_keeps_both_sides(dim):
+    edge = penlight.convert(even_rows_doubled, torch.ones(4), dynamic_shapes=({0: dim},))
+
+    assert [edge(torch.ones(n)).tolist() for n in (1, 5, 6)] == [[1], [1] * 5, [2] * 6]
 
 
-def test_a_branch_on_an_auto_size_becomes_a_condition():
-    edge = penlight.convert(even_rows_doubled, torch.ones(4), dynamic_shapes=({0: Dim.AUTO},))
+def pair_if_odd(x):
+    if x.shape[0] % 2 == 0:
+        return x * 2
+    return x, x
 
-    assert edge(torch.ones(6)).tolist() == [2] * 6
+
+def test_a_side_with_other_results_is_refused_with_its_line_or_becomes_a_condition():
+    with pytest.raises(penlight.CaptureError, match=r"(?s)fails at batch = 5.*if x.shape\[0\] % 2 == 0"):
+        penlight.convert(pair_if_odd, torch.ones(4), dynamic_shapes=({0: BATCH},), verify=False)
     with pytest.raises(penlight.InputError, match="% 2"):
-        edge(torch.ones(5))
+        penlight.convert(pair_if_odd, torch.ones(4), dynamic_shapes=({0: Dim.AUTO},))(torch.ones(5))
 
 
 def test_a_size_that_the_model_fixes_is_refused_with_its_line():
@@ -111,15 +118,22 @@ def special_at_one(x):
     return x + 1 if x.shape[0] == 1 else x * 2
 
 
-def test_size_1_is_allowed_only_once_it_is_verified():
+@pytest.mark.parametrize("sample_size", [1, 3])
+def test_verification_finds_the_path_at_size_1(sample_size):
+    edge = penlight.convert(special_at_one, torch.full((sample_size,), 5.0), dynamic_shapes=({0: Dim.AUTO},))
+
+    assert [edge(torch.full((n,), 5.0)).tolist() for n in (1, 2)] == [[6], [10, 10]]
+
+
+def test_size_1_is_refused_if_its_path_has_another_rank():
     with pytest.warns(UserWarning, match="another path at x_dim0=1"):
-        edge = penlight.convert(special_at_one, torch.full((3,), 5.0), dynamic_shapes=({0: Dim.AUTO},))
+        edge = penlight.convert(lambda x: x.squeeze() + 1, torch.rand(3), dynamic_shapes=({0: Dim.AUTO},))
 
     assert edge(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(penlight.InputError):
         penlight.load(edge.model_content())(torch.ones(1))
     with pytest.raises(penlight.ParityError):
-        penlight.convert(special_at_one, torch.full((1,), 5.0), dynamic_shapes=({0: Dim.AUTO},))
+        penlight.convert(lambda x: x.squeeze() + 1, torch.rand(1), dynamic_shapes=({0: Dim.AUTO},))
 
 
 SYMBOLIC = {

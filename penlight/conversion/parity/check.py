@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from penlight.conversion.parity import eager
-from penlight.conversion.parity.cases import Case, cases_for
+from penlight.conversion.parity.cases import Case, cases_for, has_flat_samples, is_flat, new_values
+from penlight.conversion.parity.instability import Jitter
 from penlight.converter.capture import Captured
 from penlight.converter.lower import Program, float_types
 from penlight.converter.lowerings.quantized import rounding_allowance
-from penlight.errors import ExecutionError, UsageError
+from penlight.errors import ExecutionError, InputError, UsageError
 from penlight.runtime import calls
 from penlight.runtime.interface import Interface
-from penlight.runtime.measure import Tolerance, measure
+from penlight.runtime.measure import Tolerance, distances, measure
 from penlight.runtime.report import Difference
 
 Runner = Callable[[Interface, calls.Arrays], calls.Arrays]
@@ -26,12 +28,16 @@ DEFAULT_RTOL = 1e-3
 DEFAULT_ATOL = 1e-6
 _LOW_PRECISION_RTOL = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """PyTorch rounds every step of such a model, and the file does not."""
+EVERY_OUTPUT = "all"
+"""Names the output of a call that failed to run."""
+_TRIALS = 12
 
 
 @dataclass
 class Expected:
     """One call, with PyTorch's answer."""
 
+    model: Captured
     program: Program
     case: Case
     outputs: list[np.ndarray]
@@ -56,49 +62,114 @@ def expected_calls(models: Sequence[Captured], programs: Sequence[Program]) -> l
     plans = [
         cases_for(program, model.samples.tensors, stateful) for model, program in zip(models, programs, strict=True)
     ]
-    found = []
+    planned = [
+        (model, program, case)
+        for turn in itertools.zip_longest(*plans)
+        for model, program, case in zip(models, programs, turn, strict=True)
+        if case is not None
+    ]
+    found: list[Expected] = []
     with eager.borrowed(models):
-        for turn in itertools.zip_longest(*plans):
-            for model, program, case in zip(models, programs, turn, strict=True):
-                if case is None:
-                    continue
-                try:
-                    found.append(Expected(program, case, eager.run_eager(model, case.inputs)))
-                except Exception as error:
-                    if not case.optional:
-                        raise UsageError(f"PyTorch cannot run the model on the samples: {error}") from error
-                    if stateful:  # the failed call may have changed some of the state
-                        return found
+        # Empty inputs come last, since a failed call ends the run of a model with state.
+        filled = [plan for plan in planned if 0 not in (plan[2].sizes or {}).values()]
+        empty = [plan for plan in planned if 0 in (plan[2].sizes or {}).values()]
+        for model, program, case in itertools.chain(filled, _further_cases(models, programs, found), empty):
+            try:
+                found.append(Expected(model, program, case, eager.run_eager(model, case.inputs)))
+            except Exception as error:
+                if not case.optional:
+                    raise UsageError(f"PyTorch cannot run the model on the samples: {error}") from error
+                if stateful:  # the failed call may have changed some of the state
+                    break
     return found
 
 
-def compare_call(
-    expected: Expected, runners: Mapping[str, Runner], tolerance: Tolerance, qualify: bool
-) -> list[Difference]:
-    """Each way of running against each one before it, starting from PyTorch."""
+def _further_cases(
+    models: Sequence[Captured], programs: Sequence[Program], found: Sequence[Expected]
+) -> Iterator[tuple[Captured, Program, Case]]:
+    """New values, for as long as the calls that were `found` so far prove little."""
+    for model, program in zip(models, programs, strict=True):
+
+        def proves_little(model: Captured = model) -> bool:
+            own = [call for call in found if call.model is model]
+            if has_flat_samples(model.samples.tensors) and not any(call.case.has_new_values for call in own):
+                return True
+            return any(all(map(is_flat, arrays)) for arrays in zip(*(call.outputs for call in own), strict=True))
+
+        cases = new_values(model.samples.tensors)
+        while proves_little() and (case := next(cases, None)):
+            with contextlib.suppress(InputError):
+                _file_inputs(program.interface, case)
+                yield model, program, case
+
+
+def _file_inputs(interface: Interface, case: Case) -> calls.Arrays:
+    return calls.check_inputs(interface, {info.name: x for info, x in zip(interface.inputs, case.inputs, strict=True)})
+
+
+def _results(expected: Expected, runners: Mapping[str, Runner]) -> dict[str, list[np.ndarray]] | Difference:
     interface = expected.program.interface
-    inputs = calls.check_inputs(
-        interface, {info.name: x for info, x in zip(interface.inputs, expected.case.inputs, strict=True)}
-    )
-    results = {"PyTorch": expected.outputs}
+    inputs, results = _file_inputs(interface, expected.case), {"PyTorch": expected.outputs}
     for name, run in runners.items():
         try:
             outputs = run(interface, inputs)
         except ExecutionError as error:
-            return [Difference("all", expected.case.label, "PyTorch", name, np.inf, 0, 0, str(error))]
+            return Difference(EVERY_OUTPUT, expected.case.label, "PyTorch", name, np.inf, 0, 0, str(error))
         results[name] = [calls.as_in_torch(outputs[info.name], info) for info in interface.outputs]
-    prefix = f"{interface.name}: " * qualify
-    return [
-        measure(
+    return results
+
+
+def _replay(models: Sequence[Captured], history: Sequence[Expected], jitter: Jitter, rounds: bool) -> list[np.ndarray]:
+    """PyTorch's answer to the last call, with near-ties broken anew and, if it `rounds`, the inputs' last bits too."""
+    stateful = any(call.program.state for call in history)
+    with eager.borrowed(models):
+        for call in history if stateful else history[-1:]:
+            inputs = jitter.rounded(call.case.inputs) if rounds else call.case.inputs
+            with jitter:
+                outputs = eager.run_eager(call.model, inputs)
+    return outputs
+
+
+def compare_last(
+    models: Sequence[Captured], history: Sequence[Expected], runners: Mapping[str, Runner], tolerance: Tolerance
+) -> list[Difference]:
+    """For the last of these calls, each way of running against each one before it, starting from PyTorch."""
+    expected, interface = history[-1], history[-1].program.interface
+    if isinstance(results := _results(expected, runners), Difference):
+        return [results]
+    prefix = f"{interface.name}: " if len(models) > 1 else ""
+    pairs = [(index, *names) for index in range(len(interface.outputs)) for names in itertools.combinations(results, 2)]
+    spreads: dict[int, np.ndarray] = {}
+
+    def compare(index: int, a: str, b: str) -> Difference:
+        return measure(
             results[a][index],
             results[b][index],
             tolerance,
-            random=info.random,
-            output=prefix + info.name,
+            random=interface.outputs[index].random,
+            spread=spreads.get(index),
+            output=prefix + interface.outputs[index].name,
             case=expected.case.label,
             expected_from=a,
             actual_from=b,
         )
-        for index, info in enumerate(interface.outputs)
-        for a, b in itertools.combinations(results, 2)
-    ]
+
+    differences = [compare(*pair) for pair in pairs]
+    for trial in range(_TRIALS):
+        wrong = [difference for difference in differences if not difference.ok]
+        if not wrong:
+            break
+        # On the user's own values, rounding never excuses an error that is large against the whole output.
+        is_slight = all(d.max_error <= tolerance.atol + tolerance.rtol * d.magnitude for d in wrong)
+        jitter, rounds = Jitter(trial), expected.case.has_new_values or is_slight
+        try:
+            outputs = _replay(models, history, jitter, rounds)
+        except Exception:  # the model may check its inputs, or hold ops that run under no mode
+            break
+        if not jitter.has_ranked and not rounds:
+            break
+        for index, (before, after) in enumerate(zip(expected.outputs, outputs, strict=True)):
+            if before.shape == after.shape:
+                spreads[index] = np.maximum(spreads.get(index, 0), distances(before, after))
+        differences = [compare(*pair) for pair in pairs]
+    return differences

@@ -7,14 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from penlight.conversion.parity import check
-from penlight.converter.capture import Captured
+from penlight.conversion.parity.cases import has_flat_samples, is_flat
+from penlight.converter.capture import Captured, size_paths
 from penlight.converter.lower import Program
 from penlight.errors import ParityError
-from penlight.runtime.calls import holds
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.measure import Tolerance
 from penlight.runtime.report import Difference, Parity
 from penlight.support import formula
+
+Rebuild = Callable[[], tuple[Sequence[Program], EdgeModel]]
+"""Lowers the models again, and converts them."""
 
 
 @dataclass(frozen=True)
@@ -35,47 +38,95 @@ class Verification:
         self.models, self.programs = models, programs
         self.mismatch: Mismatch | None = None
         """Of a failed run, for the search for the op at fault."""
+        self._retraced: list[tuple[int, dict[str, int]]] = []
+        self._refusals: list[str] = []
 
-    def run(self, edge: EdgeModel, tolerance: Tolerance, rebuild: Callable[[], EdgeModel]) -> EdgeModel:
-        """The file with its parity in the report, or an error. It may come back with narrower size ranges."""
+    def run(self, edge: EdgeModel, tolerance: Tolerance, rebuild: Rebuild) -> EdgeModel:
+        """The file with its parity in the report, or an error.
+
+        Where the model takes another path at a small size, the file comes back with that path, or without that size.
+        """
+        while not self._holds(edge, tolerance):
+            self.programs, edge = rebuild()
+        for note in self._refusals:
+            warnings.warn(note, stacklevel=6)
+        edge.report.notes += self._refusals
+        return edge
+
+    def _holds(self, edge: EdgeModel, tolerance: Tolerance) -> bool:
+        """False if a model was amended, and its file must be built again."""
         runners = {"LiteRT": litert_runner(edge)}
         passed: list[Difference] = []
         failed: list[Difference] = []
-        restricted = []
         calls = check.expected_calls(self.models, self.programs)
         for count, expected in enumerate(calls, 1):
-            differences = check.compare_call(expected, runners, tolerance, len(self.programs) > 1)
+            differences = check.compare_last(self.models, calls[:count], runners, tolerance)
             wrong = [index for index, difference in enumerate(differences) if not difference.ok]
             if not wrong:
                 passed += differences
-            elif expected.case.breaks_assumption and self._restrict(expected.program):
-                restricted.append(expected.case.label)
+            elif not failed and self._amend(expected, ran=differences[0].output != check.EVERY_OUTPUT):
+                return False
             else:
                 failed += [differences[index] for index in wrong]
-                ran = len(differences) == len(expected.outputs)
-                outputs = wrong if ran else range(len(expected.outputs))
+                outputs = wrong if len(differences) == len(expected.outputs) else range(len(expected.outputs))
                 self.mismatch = self.mismatch or Mismatch(calls[:count], outputs, tolerance)
         edge.reset_state()
         if failed:
             raise ParityError(f"The converted model does not give PyTorch's answers.\n\n{Parity(tuple(failed))}")
-        if restricted:
-            note = f"The model takes another path at {restricted[0]} than the traced one, so such sizes are refused."
-            warnings.warn(note, stacklevel=6)
-            edge = rebuild()
-            edge.report.notes.append(note)
         edge.report.parity = Parity(tuple(passed))
-        return edge
-
-    def _restrict(self, program: Program) -> bool:
-        """Enforces what torch assumed while tracing, unless the user asked for the sizes that it rules out."""
-        stated = self.models[self.programs.index(program)].declared.ranges
-        lowest = program.sample_sizes | {name: low for name, (low, _) in stated.items() if low is not None}
-        if not all(
-            holds(assumption, sizes) for assumption in program.assumptions for sizes in (program.sample_sizes, lowest)
-        ):
-            return False
-        known = set(map(formula.show, program.interface.conditions))
-        program.interface.conditions += {
-            formula.show(d): d for d in program.assumptions if formula.show(d) not in known
-        }.values()
+        edge.report.notes += self._caveats(calls, passed)
         return True
+
+    def _amend(self, expected: check.Expected, ran: bool) -> bool:
+        """Mends a failure at sizes for which torch's trace does not vouch. False if it is another failure."""
+        if (sizes := expected.case.sizes) is None:
+            return False
+        model, program = expected.model, expected.program
+        empty = {name for name, size in sizes.items() if size == 0}
+        if (id(model), sizes) not in self._retraced and (ran or not empty):
+            self._retraced.append((id(model), sizes))
+            if other := size_paths.trace_at(model, sizes):
+                model.sizes.other_paths.append(other)
+                return True
+        if empty:
+            model.declared.may_be_zero -= empty
+            return True
+        broken = [assumed for assumed in program.assumptions if not formula.holds(assumed, sizes)]
+        stated = {name: low for name, (low, _) in model.declared.ranges.items() if low}
+        asked_for = (program.sample_sizes, program.sample_sizes | stated)
+        if not all(formula.holds(assumed, asked) for assumed in broken for asked in asked_for):
+            return False
+        model.sizes.conditions += {formula.show(assumed): assumed for assumed in broken}.values()
+        self._refusals.append(
+            f"The model takes another path at {expected.case.label} than the traced one, so such sizes are refused."
+        )
+        return True
+
+    def _caveats(self, calls: Sequence[check.Expected], passed: Sequence[Difference]) -> list[str]:
+        """Where the check proved little."""
+        notes = []
+        for model, program in zip(self.models, self.programs, strict=True):
+            own = [call for call in calls if call.model is model]
+            prefix = f"{program.interface.name}: " if len(self.programs) > 1 else ""
+            for index, info in enumerate(program.interface.outputs):
+                seen = [call.outputs[index] for call in own]
+                filled = [array for array in seen if array.size]
+                if not filled or (all(map(is_flat, filled)) and len({str(x.flat[0]) for x in filled}) == 1):
+                    what = f"{filled[0].flat[0]} throughout" if filled else "empty"
+                    notes.append(
+                        f"{prefix}{info.name} was {what} on every input that was tried, so the check proves little "
+                        "about it. Give a sample on which it varies."
+                    )
+            samples = model.samples.tensors
+            is_flat_data = has_flat_samples(samples) and any(sample.numel() > 1 for sample in samples)
+            if is_flat_data and not any(call.case.has_new_values for call in own):
+                notes.append(
+                    f"{prefix}The samples hold one value throughout, and PyTorch ran on no other that was tried, "
+                    "so the check proves little. Give real data as the samples."
+                )
+        if unsettled := sorted({difference.output for difference in passed if difference.unsettled}):
+            notes.append(
+                f"Near-ties or rounding decide some values of {', '.join(unsettled)}, in PyTorch too. The file differs "
+                "there, and only the other values were compared."
+            )
+        return notes

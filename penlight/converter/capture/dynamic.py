@@ -7,7 +7,7 @@ range over any guard, even one about memory layout that means nothing for a conv
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class Declared:
     """The sizes whose whole range the user asked for. torch may narrow the others."""
     optional: set[Axis] = field(default_factory=set)
     """Dim.AUTO: these may turn out to be fixed."""
+    may_be_zero: set[str] = field(default_factory=set)
+    """The sizes whose range starts at 0, as a named Dim's does by default."""
+    is_retraceable: bool = False
+    """False for an ExportedProgram, which has one path."""
 
     def add(self, axis: Axis, dim: Any, fallback_name: str, size: int) -> None:
         """The one reader of torch's Dim classes, whose fields are private."""
@@ -41,6 +45,7 @@ class Declared:
             if dim.type.name != "STATIC":
                 self.axes[axis], self.ranges[fallback_name] = fallback_name, [dim.min, dim.max]
                 self.optional |= {axis} if dim.type.name == "AUTO" else set()
+                self.may_be_zero |= {fallback_name} if dim.min == 0 else set()
         elif isinstance(dim, torch.export.Dim):
             root = getattr(dim, "root", dim)
             name, offset, scale = root.__name__, 0, 1
@@ -51,6 +56,7 @@ class Declared:
             self.axes[axis] = ["+", scaled, offset] if offset else scaled
             self.ranges[name] = [root.min or None, root.max if isinstance(root.max, int) else None]
             self.named.add(name)
+            self.may_be_zero |= {name} if root.min == 0 else set()
         else:
             raise UsageError(f"dynamic_shapes gives {fallback_name} {dim!r}. Use a torch.export.Dim, Dim.AUTO or None.")
 
@@ -87,7 +93,7 @@ class Declared:
 
     def without(self, dropped: set[Axis]) -> Declared:
         axes = {axis: dim for axis, dim in self.axes.items() if axis not in dropped}
-        return Declared(axes, self.ranges, self.named, self.optional - dropped)
+        return replace(self, axes=axes, optional=self.optional - dropped)
 
 
 def resized(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
@@ -167,7 +173,9 @@ def _per_tensor(structure: Structure, spec: Any, label: str) -> Iterator[Any]:
 
 
 def declare(shapes: Any, samples: Samples) -> Declared:
-    declared = Declared()
+    if isinstance(shapes, Declared):
+        return shapes
+    declared = Declared(is_retraceable=True)
     if shapes is None:
         return declared
     specs = _per_tensor(samples.arguments, _by_argument(shapes, samples), "dynamic_shapes")

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 import linecache
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from penlight import errors
 from penlight.converter.capture.dynamic import Declared
-from penlight.converter.ir import dims
+from penlight.converter.ir import dims, size_search
 from penlight.converter.ir.dims import Dim
 from penlight.converter.scalars import expression_of
 from penlight.errors import CaptureError, Source, Unsupported
-from penlight.runtime.calls import holds
 from penlight.support import formula
 from penlight.support.formula import Formula
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_BRANCH = re.compile(r"\b(if|elif|while)\b")
+if TYPE_CHECKING:
+    from penlight.converter.capture.program import Captured
+
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
+_BRANCH = re.compile(r"\b(if|elif|while|and|or|not|bool)\b")
+_STRIDES = re.compile("contiguous|stride|memory_format|non_overlapping")
+"""In the names of torch's functions that look at how a tensor lies in memory."""
 
 
 class FixedSizeError(Exception):
@@ -39,11 +43,16 @@ class Sizes:
     conditions: list[Formula] = field(default_factory=list)
     assumptions: list[Formula] = field(default_factory=list)
     """Assumptions such as `batch >= 2`, which torch makes of itself. They are enforced only if verification finds
-    that the model does differ without them."""
+    that the model does differ without them, and cannot be traced there."""
+    other_paths: list[Captured] = field(default_factory=list)
+    """The model traced at sizes where it takes another path. The later ones take precedence."""
 
 
-def recorded_guards(shape_env: Any) -> Iterator[tuple[Any, Any, Source]]:
-    """The conditions under which the trace is valid, and where each arose. Wraps torch's private ShapeEnv."""
+def recorded_guards(shape_env: Any) -> Iterator[tuple[Any, Any, Source, str]]:
+    """The conditions under which the trace is valid, and the line and function in which each arose.
+
+    Wraps torch's private ShapeEnv.
+    """
     for guard in shape_env.guards if shape_env else ():
         frame = guard.sloc.framework_loc
         file, line = (frame.filename, frame.lineno) if hasattr(frame, "filename") else ("", 0)
@@ -51,6 +60,7 @@ def recorded_guards(shape_env: Any) -> Iterator[tuple[Any, Any, Source]]:
             shape_env.replace(guard.expr),
             guard.expr,
             Source(file=file, line=line, code=linecache.getline(file, line).strip()),
+            getattr(frame, "name", ""),
         )
 
 
@@ -64,12 +74,12 @@ def name_sizes(inputs: Sequence[Any], declared: Declared, names: Sequence[str], 
                 meanings.setdefault(actual[axis], dims.from_formula(dim))
         elif axis not in declared.optional:
             fixed = f", {actual[axis]})"
-            causes = [source for _, original, source in recorded_guards(shape_env) if str(original).endswith(fixed)]
+            causes = [source for _, original, source, _ in recorded_guards(shape_env) if str(original).endswith(fixed)]
             raise FixedSizeError(
                 f"Axis {axis[1]} of {names[axis[0]]} was declared dynamic ({formula.show(dim)}), "
                 f"but the model fixes it at {actual[axis]}.",
                 formula.names(dim).pop(),
-                next((source for source in causes if not source.file.startswith(_TORCH)), None),
+                next((source for source in causes if not source.file.startswith(_LIBRARIES)), None),
             )
     meanings |= {symbol: dims.symbol(symbol.name) for symbol in dims.symbols(tuple(actual.values())) - meanings.keys()}
     sizes = Sizes(meanings, [[] for _ in inputs], {})
@@ -90,39 +100,114 @@ def name_sizes(inputs: Sequence[Any], declared: Declared, names: Sequence[str], 
     return sizes
 
 
-def add_guards(sizes: Sizes, declared: Declared, shape_env: Any, traced: dict[str, int], inner: Iterable[Dim]) -> None:
-    """Call it after lowering, since decompositions add guards too. `inner` are the sizes inside the graph."""
-    above_one: list[Formula] = [
-        [">=", dims.to_formula(dim), 2] for dim in inner if dims.symbols(dim) and not dims.depends_on_data(dim)
-    ]
-    for expression, _, source in recorded_guards(shape_env):
+class Guard(NamedTuple):
+    """A condition under which a trace is valid."""
+
+    condition: Formula
+    source: Source
+    is_branch: bool
+    """Whether the model's own code asked."""
+    is_about_layout: bool
+
+
+def guards_of(sizes: Sizes, shape_env: Any) -> list[Guard]:
+    found: dict[str, Guard] = {}
+    for expression, _, source, function in recorded_guards(shape_env):
         if not dims.symbols(expression) or not dims.symbols(expression) <= sizes.meanings.keys():
             continue
-        users_branch = bool(_BRANCH.search(source.code)) and not source.file.startswith(_TORCH)
+        is_branch = bool(_BRANCH.search(source.code)) and not source.file.startswith(_LIBRARIES)
+        is_branch = is_branch and not source.code.startswith("assert ")
         try:
-            condition = _rename(dims.to_formula(expression), sizes.meanings)
+            condition = _plainly(_rename(dims.to_formula(expression), sizes.meanings))
         except Unsupported as refusal:
             raise CaptureError(
                 f"The model's path depends on a dynamic size.\n  {source.describe_line()}\n  {refusal}"
             ) from None
-        if (
-            condition in (*sizes.conditions, *sizes.assumptions)
-            or (example := _counterexample(condition, sizes, traced)) is None
-        ):
+        is_layout = _is_about_layout(expression) or (
+            source.file.startswith(_LIBRARIES) and bool(_STRIDES.search(function))
+        )
+        if is_branch or str(condition) not in found:
+            found[str(condition)] = Guard(condition, source, is_branch, is_layout and not is_branch)
+    return list(found.values())
+
+
+def _plainly(condition: Formula) -> Formula:
+    """min(512, n) == n -> n <= 512."""
+    if isinstance(condition, list) and condition[0] == "==":
+        for extreme, value in (condition[1:], condition[:0:-1]):
+            if (
+                isinstance(extreme, list)
+                and extreme[0] in ("min", "max")
+                and len(extreme) == 3
+                and value in extreme[1:]
+            ):
+                other = extreme[2] if extreme[1] == value else extreme[1]
+                return ["<=" if extreme[0] == "min" else ">=", value, other]
+    return condition
+
+
+def binding_guards(
+    sizes: Sizes, shape_env: Any, traced: Mapping[str, int], inner: Iterable[Dim]
+) -> tuple[list[Guard], list[Formula]]:
+    """The guards that rule out sizes, and the assumptions. Call it after lowering, since decompositions add guards too.
+
+    `inner` are the sizes inside the graph.
+    """
+    above_one: list[Formula] = [
+        [">=", dims.to_formula(dim), 2] for dim in inner if dims.symbols(dim) and not dims.depends_on_data(dim)
+    ]
+    above_one = [condition for condition in above_one if formula.holds(condition, traced)]
+    binding: list[Guard] = []
+    known, assumptions = list(sizes.conditions), list(sizes.assumptions)
+    for guard in guards_of(sizes, shape_env):
+        if guard.condition in known or (guard.condition in assumptions and not guard.is_branch):
             continue
-        if not users_branch and (
-            _is_about_layout(expression) or not _counterexample(condition, sizes, traced, above_one)
+        if size_search.counterexample(guard.condition, sizes.ranges, traced, known) is None:
+            continue
+        if guard.is_about_layout or (
+            not guard.is_branch
+            and size_search.counterexample(guard.condition, sizes.ranges, traced, [*known, *above_one]) is None
         ):
-            sizes.assumptions.append(condition)
-        elif users_branch and formula.names(condition) <= declared.named:
-            at = ", ".join(f"{name} = {example[name]}" for name in sorted(formula.names(condition)))
-            raise CaptureError(
-                f"The model branches on a dynamic size, and the traced branch holds only if {formula.show(condition)}, "
-                f"which fails at {at}.\n  {source.describe_line()}\n"
-                "  Narrow the Dim with min= and max=, use Dim.AUTO to accept this condition, or branch with torch.cond."
-            )
+            assumptions.append(guard.condition)
         else:
-            sizes.conditions.append(condition)
+            binding.append(guard)
+            known.append(guard.condition)
+    return binding, assumptions
+
+
+def settle_extremes(sizes: Sizes, shape_env: Any, inner: Iterable[Dim], traced: Mapping[str, int], force: bool) -> bool:
+    """Gives each minimum and maximum among torch's `inner` sizes the meaning of the operand that always wins.
+
+    With `force`, that is the one that wins on the samples, on a new condition. Returns whether it added one.
+    """
+    extremes = {
+        extreme
+        for size in inner
+        for extreme in dims.extremes_in(size)
+        if extreme.free_symbols <= sizes.meanings.keys() and extreme not in sizes.meanings
+    }
+    if not extremes:
+        return False
+    count = len(sizes.conditions)
+    guards = [guard.condition for guard in guards_of(sizes, shape_env) if not guard.is_about_layout]
+    for extreme in sorted(extremes, key=str):
+        try:
+            whole, *operands = (_rename(dims.to_formula(e), sizes.meanings) for e in (extreme, *extreme.args))
+        except Unsupported:
+            continue
+        values = [formula.evaluate(operand, traced) for operand in operands]
+        for index in (i for i, value in enumerate(values) if value == formula.evaluate(whole, traced)):
+            wins = _plainly(["==", whole, operands[index]])
+            if size_search.counterexample(wins, sizes.ranges, traced, sizes.conditions) is not None:
+                equalities = [
+                    guard for guard in guards if guard == wins or (isinstance(guard, list) and guard[0] == "==")
+                ]
+                if not force and size_search.counterexample(wins, sizes.ranges, traced, equalities) is not None:
+                    continue
+                sizes.conditions.append(wins)
+            sizes.meanings[extreme] = extreme.args[index]
+            break
+    return len(sizes.conditions) > count
 
 
 def _rename(spelled: Formula, meanings: dict[Dim, Dim]) -> Formula:
@@ -131,7 +216,7 @@ def _rename(spelled: Formula, meanings: dict[Dim, Dim]) -> Formula:
     return (
         spelled
         if isinstance(spelled, int)
-        else dims.to_formula(next(d for s, d in meanings.items() if s.name == spelled))
+        else dims.to_formula(next(d for s, d in meanings.items() if s.is_Symbol and s.name == spelled))
     )
 
 
@@ -144,30 +229,3 @@ def _is_about_layout(expression: Any) -> bool:
     return kind == "Unequality" or (
         kind in at_least_two and expression.args[at_least_two[kind][0]] == at_least_two[kind][1]
     )
-
-
-def _counterexample(
-    condition: Formula, sizes: Sizes, traced: dict[str, int], assumed: Sequence[Formula] = ()
-) -> dict[str, int] | None:
-    """Sizes that are allowed so far and break the condition, among the edges of the ranges and a spread between."""
-    names = sorted(formula.names(condition))
-    edges = {int(number) + step for number in re.findall(r"\b\d+\b", str(condition)) for step in (-1, 0, 1)}
-
-    def candidates(name: str) -> list[int]:
-        low, high = sizes.ranges[name][0] or 1, sizes.ranges[name][1] or 1 << 30
-        spread = (
-            *range(low, low + 64 // len(names) ** 2),
-            *range(traced[name] - 2, traced[name] + 3),
-            *edges,
-            *(low * 2**power + step for power in range(1, 5) for step in (0, 1)),
-            high - 1,
-            high,
-        )
-        return [n for n in dict.fromkeys(spread) if low <= n <= high]
-
-    relevant = [c for c in (*sizes.conditions, *assumed) if formula.names(c) <= set(names)]
-    for values in itertools.islice(itertools.product(*map(candidates, names)), 20000):
-        example = dict(zip(names, values, strict=True))
-        if not holds(condition, example) and all(holds(c, example) for c in relevant):
-            return example
-    return None

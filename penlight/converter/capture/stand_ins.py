@@ -9,11 +9,18 @@ import torch
 from torch import nn
 
 from penlight.converter.capture import recurrent_op
+from penlight.converter.capture.slicing import ExactSlices
 
 
 @contextlib.contextmanager
 def stand_ins(owner: nn.Module, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Wrap the call of the model in it. `tensors` are the fake inputs."""
-    recurrent = any(isinstance(module, nn.RNNBase) for module in owner.modules())
-    with recurrent_op.StandIn() if recurrent else contextlib.nullcontext():
+    layers = [module for module in owner.modules() if isinstance(module, nn.RNNBase)]
+    is_dynamic = any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape)
+    with contextlib.ExitStack() as stack:
+        if is_dynamic:
+            stack.enter_context(ExactSlices())
+            stack.enter_context(recurrent_op.without_size_checks(layers))
+        if layers:
+            stack.enter_context(recurrent_op.StandIn())
         yield

@@ -10,7 +10,7 @@ import contextvars
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
@@ -64,6 +64,15 @@ def symbols(value: object) -> set[Dim]:
 def depends_on_data(value: object) -> bool:
     """Whether a dim, or any in a tuple, is found only at run time. Such a size may be 0."""
     return any(found.name.startswith(FOUND) for found in symbols(value))
+
+
+def may_be_empty(shape: Iterable[Dim]) -> bool:
+    """Whether a selection or a slice can leave no element on one of these axes."""
+    return any(
+        depends_on_data(dim) or (not dim.is_positive and (dim.has(sympy.Max, sympy.Min) or (dim + 1).is_Symbol))
+        for dim in shape
+        if is_symbolic(dim)
+    )
 
 
 def product(shape: Iterable[Dim]) -> Dim:
@@ -126,6 +135,11 @@ def broadcast(*shapes: Sequence[Dim]) -> Shape:
     return tuple(result)
 
 
+def extremes_in(value: Dim) -> set[Dim]:
+    """The minima and maxima in one of torch's expressions."""
+    return set(value.atoms(torch_functions.Min, torch_functions.Max, sympy.Min, sympy.Max))
+
+
 def substitute(value: Any, sizes: Mapping[Dim, Dim]) -> Any:
     """Replaces symbols in a dim, or in nested tuples of dims."""
     if isinstance(value, tuple):
@@ -140,6 +154,55 @@ _FORMULA_OPERATORS = {
     **{"Max": "max", "Min": "min", "And": "and", "Or": "or", "Equality": "==", "Unequality": "!="},
     **{"StrictLessThan": "<", "LessThan": "<=", "StrictGreaterThan": ">", "GreaterThan": ">="},
 }
+
+
+_ROUNDS_UP = {"floor": False, "FloorToInt": False, "TruncToInt": False, "ceiling": True, "CeilToInt": True}
+_LARGEST_DENOMINATOR = 1 << 26
+
+
+class Rounding(NamedTuple):
+    """A size scaled in float64 and rounded, as Python and `interpolate` do it: 90 * 0.7 is just under 63.
+
+    It is the exact ratio, rounded. But where the ratio is whole, and more than `limit` times a power of two, float64
+    misses it and rounding goes a step too far.
+    """
+
+    top: Dim
+    bottom: Dim
+    up: bool
+    limit: Fraction
+
+    @property
+    def is_irregular(self) -> bool:
+        return 1 < self.limit < 2
+
+    def regular(self) -> Dim:
+        """Off by one at some sizes, if it is irregular."""
+        missed = 1 if self.limit <= 1 else 0
+        return ceil_div(self.top + missed, self.bottom) if self.up else floor_div(self.top - missed, self.bottom)
+
+
+def rounding_of(dim: Dim) -> Rounding | None:
+    if (up := _ROUNDS_UP.get(type(dim).__name__)) is None:
+        return None
+    (number,), limit = dim.args, Fraction(2)
+    top, bottom = sympy.together(_as_ratio(number)).as_numer_denom()
+    kind, floats = type(number).__name__, [operand for operand in number.args if operand.is_Float]
+    if kind in ("Mul", "FloatTrueDiv") and len(floats) == len(number.atoms(sympy.Float)) == 1 and floats[0] > 0:
+        error = Fraction(float(floats[0])) / _nearest_fraction(floats[0]) - 1
+        error = -error if kind == "FloatTrueDiv" and number.args[1].is_Float else error
+        if error and (error > 0) == up:
+            limit = Fraction(1, 1 << 53) / abs(error)
+    return Rounding(top, bottom, up, limit)
+
+
+def irregular_roundings(expression: Dim) -> list[Dim]:
+    """The parts that no formula gives exactly, outermost first."""
+    if type(expression).__name__ in _ROUNDS_UP:
+        with contextlib.suppress(Unsupported):
+            if (rounding := rounding_of(expression)) and rounding.is_irregular:
+                return [expression]
+    return [found for operand in expression.args for found in irregular_roundings(operand)]
 
 
 def to_formula(dim: Dim) -> Formula:
@@ -162,19 +225,20 @@ def to_formula(dim: Dim) -> Formula:
         return ["max", to_formula(dim.args[0]), to_formula(-dim.args[0])]
     if kind in ("Pow", "PowByNatural") and dim.args[1].is_Integer and dim.args[1] > 0:
         return ["*", *[to_formula(dim.args[0])] * int(dim.args[1])]
-    if kind in ("floor", "FloorToInt", "TruncToInt", "ceiling", "CeilToInt"):
-        top, bottom = sympy.together(_as_ratio(dim.args[0])).as_numer_denom()
-        return to_formula(ceil_div(top, bottom) if kind in ("ceiling", "CeilToInt") else floor_div(top, bottom))
+    if rounding := rounding_of(dim):
+        return to_formula(rounding.regular())
     raise Unsupported(f"The size {dim} is not integer arithmetic. Compute it with +, -, * and //.")
+
+
+def _nearest_fraction(number: Dim) -> Fraction:
+    return Fraction(float(number)).limit_denominator(_LARGEST_DENOMINATOR) or Fraction(float(number))
 
 
 def _as_ratio(number: Dim) -> Dim:
     """Rewrites float arithmetic on sizes, such as `1.5 * height`, with exact fractions."""
     kind = type(number).__name__
     if number.is_Float:
-        near = Fraction(float(number)).limit_denominator(4096)
-        if float(near) != float(number):
-            raise Unsupported(f"A dynamic size is scaled by {float(number)}. Use a simple fraction, or give the size.")
+        near = _nearest_fraction(number)
         return sympy.Rational(near.numerator, near.denominator)
     if kind in ("ToFloat", "Identity"):
         return _as_ratio(number.args[0])

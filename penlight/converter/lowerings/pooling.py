@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from penlight.converter import kernels as k
@@ -23,6 +24,9 @@ aten = torch.ops.aten
 
 
 Pairs = list[tuple[Dim, Dim]]
+
+_LARGEST_MATRIX = 4096
+"""Up to this many elements, a matrix may pool an axis. Every delegate has that product, and few have GATHER."""
 
 
 class _Windows:
@@ -129,7 +133,7 @@ def _avg_pool(count: int) -> Callable[..., Value]:
         if not divisor and (ceil_mode or (any(padding) and not count_padding)):
             divisors = ops.constant(1, I32)
             for index, (size, width) in enumerate(zip(windows.sizes, windows.window, strict=True)):
-                starts, margin = windows.starts(index), windows.padding[index] * int(count_padding)
+                starts, margin = windows.starts(index), windows.padding[index] if count_padding else 0
                 counted = ops.minimum(starts + width, size + margin) - ops.maximum(starts, -margin)
                 divisors = ops.unsqueeze(divisors, -1) * counted
         if x.dtype == F32:
@@ -152,26 +156,48 @@ for _count in (1, 2, 3):
 
 def _cells(size: Dim, count: Dim) -> tuple[Value, Value]:
     """Where each window of an adaptive pooling begins and ends."""
-    cells = ops.arange(count)
-    return cells * size // count, ((cells + 1) * size + (count - 1)) // count
+    if dims.is_static((size, count)):
+        edges = np.arange(count + 1) * size
+        return ops.constant(edges[:-1] // count, I32), ops.constant(-(-edges[1:] // count), I32)
+    cells, whole, rest = ops.arange(count), dims.floor_div(size, count), dims.mod(size, count)  # within int32
+    return cells * whole + cells * rest // count, (cells + 1) * whole + ((cells + 1) * rest + (count - 1)) // count
+
+
+def _widest_cell(size: Dim, count: Dim) -> Dim:
+    return size if count == 1 else dims.ceil_div(size, count) + 1
+
+
+def _average_cells(x: Value, axis: int, count: Dim, may_multiply: bool) -> Value:
+    size = x.shape[axis]
+    if count == size:
+        return x
+    if count == 1:
+        return ops.reduce_mean(x, axis, keepdims=True)
+    first, last = (ops.unsqueeze(bound, 1) for bound in _cells(size, count))
+    if may_multiply and dims.is_static((size, count)) and size * count <= _LARGEST_MATRIX:
+        shares = ((ops.arange(size) >= first) & (ops.arange(size) < last)) / (last - first)
+        return ops.moveaxis(ops.moveaxis(x, axis, -1) @ ops.swapaxes(shares, 0, 1), -1, axis)
+    places = first + ops.arange(_widest_cell(size, count))
+    taps = ops.take(ops.pad_axis(x, axis, 0, 1), ops.where(places < last, places, ops.as_value(size, I32)), axis)
+    return ops.reduce_sum(taps, axis + 1) / ops.along(last - first, axis, x.rank)
 
 
 @lowers(
     *(aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default),
     *(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default),
 )
-def adaptive_avg_pool(x: Value, sizes: list[Dim], *, out: TensorType) -> Value:
+def adaptive_avg_pool(x: Value, sizes: list[Dim], *, out: TensorType, call: Call) -> Value:
     axes = range(x.rank - len(sizes), x.rank)
     if set(sizes) == {1}:
         return ops.reduce_mean(x, axes, keepdims=True)
     if window := _even_window(x, sizes):
         return _Windows(x, out, len(sizes), window, window, [0]).pool(k.average_pool_2d, x, False, 0)
-    for axis, count in zip(axes, sizes, strict=True):
-        if count != x.shape[axis]:
-            (first, last), places = _cells(x.shape[axis], count), ops.unsqueeze(ops.arange(x.shape[axis]), 1)
-            shares = ((places >= first) & (places < last)) / (last - first)
-            x = ops.moveaxis(ops.moveaxis(x, axis, -1) @ shares, -1, axis)
-    return x
+    channels = axes[0] - 1
+    images = ops.moveaxis(x, channels, -1)  # where a gather copies whole pixels
+    for axis, count in enumerate(sizes, channels):
+        # A product would spread NaN and infinity beyond their cells.
+        images = _average_cells(images, axis, count, may_multiply=not call.keeps_nan)
+    return ops.moveaxis(images, -1, channels)
 
 
 def _even_window(x: Value, sizes: list[Dim]) -> list[int] | None:
@@ -184,7 +210,7 @@ def adaptive_max_pool(x: Value, sizes: list[Dim], *, out: list[TensorType], call
     tables = []
     for size, count in zip(x.shape[-len(sizes) :], sizes, strict=True):
         first, last = (ops.unsqueeze(bound, 1) for bound in _cells(size, count))
-        tables.append(ops.minimum(first + ops.arange(dims.ceil_div(size, count) + int(count != 1)), last - 1))
+        tables.append(ops.minimum(first + ops.arange(_widest_cell(size, count)), last - 1))
     values, places = _max_over_taps(x, tables, call.keeps_nan)
     if set(sizes) == {1}:
         values = ops.reduce_max(x, range(-len(sizes), 0), keepdims=True)

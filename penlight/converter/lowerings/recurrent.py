@@ -60,29 +60,39 @@ class _Direction:
 
 
 def _layer(
-    x: Value, directions: Sequence[_Direction], states: Sequence[State], unroll: bool
+    x: Value, directions: Sequence[_Direction], states: Sequence[State], present: Value | None, unroll: bool
 ) -> tuple[Value, list[State]]:
-    """Both directions share one loop. `x` is [time, batch, features]."""
+    """Both directions share one loop. `x` is [time, batch, features]. Where `present` is false, the state waits."""
     length, parts = x.shape[0], len(states[0])
     projected = [ops.linear(x, direction.input_weight, direction.input_bias) for direction in directions]
+    backwards = (False, True)[: len(directions)]
+    if present is not None:
+        projected += [ops.unsqueeze(present, -1)] * len(directions)
+        backwards *= 2
 
     def step(carry: State, rows: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        new = [
-            d.step(row, carry[i * parts : (i + 1) * parts])
-            for i, (d, row) in enumerate(zip(directions, rows, strict=True))
-        ]
+        new = []
+        for i, direction in enumerate(directions):
+            old = carry[i * parts : (i + 1) * parts]
+            state = direction.step(rows[i], old)
+            if present is not None:
+                state = [ops.where(rows[len(directions) + i], *pair) for pair in zip(state, old, strict=True)]
+            new.append(state)
         return [part for state in new for part in state], [state[0] for state in new]
 
     carry = [part for state in states for part in state]
     if unroll or length == 1:
         outputs = []
         for time in range(dims.require_static(length, "sequence length to be unrolled")):
-            rows = [ops.pick(sequence, 0, length - 1 - time if i else time) for i, sequence in enumerate(projected)]
+            rows = [
+                ops.pick(v, 0, length - 1 - time if back else time)
+                for v, back in zip(projected, backwards, strict=True)
+            ]
             carry, row_outputs = step(carry, rows)
             outputs.append(row_outputs)
         stacks = [ops.stack(column[:: -1 if i else 1], 0) for i, column in enumerate(zip(*outputs, strict=True))]
     else:
-        carry, stacks = ops.scan(step, carry, projected, backwards=(False, True)[: len(directions)])
+        carry, stacks = ops.scan(step, carry, projected, backwards=backwards)
     return ops.concatenate(stacks, -1), [carry[i * parts : (i + 1) * parts] for i in range(len(directions))]
 
 
@@ -98,12 +108,13 @@ def recurrent(
     training: bool,
     bidirectional: bool,
     batch_first: bool,
+    present: Value | None = None,
     *,
     call: Call,
 ) -> list[Value]:
     if training and dropout and layers > 1:
         raise Unsupported(TRAINING_ADVICE)
-    sides, options = 1 + bidirectional, call.translator.options
+    sides, options = 2 if bidirectional else 1, call.translator.options
     each = len(weights) // (layers * sides)
     x = ops.swapaxes(x, 0, 1) if batch_first else x
     finals: list[State] = []
@@ -111,7 +122,7 @@ def recurrent(
         places = range(layer * sides, (layer + 1) * sides)
         directions = [_Direction(cell, weights[i * each : (i + 1) * each], has_biases) for i in places]
         initial = [[ops.pick(part, 0, i) for part in state] for i in places]
-        x, final = _layer(x, directions, initial, options.unroll_rnn or not options.target.loops)
+        x, final = _layer(x, directions, initial, present, options.unroll_rnn or not options.target.loops)
         finals += final
     return [ops.swapaxes(x, 0, 1) if batch_first else x, *(ops.stack(parts, 0) for parts in zip(*finals, strict=True))]
 
@@ -139,6 +150,6 @@ for _cell in _STEPS:
 refuses(
     aten._pack_padded_sequence.default,
     *(getattr(aten, cell).data for cell in _STEPS),
-    advice="Packed sequences have no fixed shape. Pass the padded tensor, or one sequence at a time with a dynamic "
-    "length.",
+    advice="torch.export cannot trace packed sequences in general. Pass the nn.Module itself, whose packed sequences "
+    "convert, or pass the padded tensor.",
 )

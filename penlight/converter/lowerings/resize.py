@@ -26,6 +26,9 @@ Scales = Sequence[Any]
 Taps = list[tuple[Value, Value]]
 """Places along an axis, each with its weight."""
 
+_DENSE_SPEEDUP = 32
+"""A dense matrix product is the faster way to resize while it does at most this many times the work."""
+
 
 def _scales(given: tuple[Any, ...], count: int) -> Scales:
     """The `vec` overloads take one list, the others one argument for each axis."""
@@ -72,7 +75,7 @@ def _nearest(half_pixel: bool) -> Callable[..., Value]:
             if x.rank == 4 and not half_pixel:  # torch's kernel for small images ignores the scale at these ratios
                 is_whole = ops.equal(new, old) | ops.equal(new, 2 * old)
                 step = ops.where(is_whole & ops.less_equal(sum(out.shape[2:]), 128), _step(old, new, None), step)
-            places = ops.cast((ops.arange(new, F32) + 0.5 * half_pixel) * step, I32)
+            places = ops.cast((ops.arange(new, F32) + (0.5 if half_pixel else 0.0)) * step, I32)
             return ops.take(images, ops.minimum(places, old - 1), axis)
 
         return _by_axis(x, out, scales, resize)
@@ -126,16 +129,28 @@ def _interpolation(taps_of: Callable[[Value], Taps]) -> Callable[..., Value]:
     return lowering
 
 
-def _antialiased(weight_at: Callable[[Value], Value]) -> Callable[..., Value]:
+def _antialiased(weight_at: Callable[[Value], Value], reach: int) -> Callable[..., Value]:
+    """`weight_at` is 0 from a distance of `reach` on."""
+
     def lowering(x: Value, _: Any, align_corners: bool, *given: Any, out: TensorType) -> Value:
         _require_float(x)
         for axis, scale in reversed(list(enumerate(_scales(given, 2), 2))):
             old, new = x.shape[axis], out.shape[axis]
-            if new != old:
-                step = ops.where(ops.equal(new, old), 1.0, _step(old, new, scale, align_corners))
-                offsets = ops.unsqueeze(ops.arange(old, F32) + 0.5, 1) - (ops.arange(new, F32) + 0.5) * step
-                weights = weight_at(abs(offsets) / ops.maximum(step, 1))
+            if new == old:
+                continue
+            step = ops.where(ops.equal(new, old), 1.0, _step(old, new, scale, align_corners))
+            centres, spread = (ops.arange(new, F32) + 0.5) * step, ops.maximum(step, 1)
+            taps = 2 * reach * dims.ceil_div(old, dims.maximum(new - 1, 1)) + 2
+            if dims.is_static((old, new)) and old <= _DENSE_SPEEDUP * taps:
+                weights = weight_at(abs(ops.unsqueeze(ops.arange(old, F32) + 0.5, 1) - centres) / spread)
                 x = ops.moveaxis(ops.moveaxis(x, axis, -1) @ (weights / ops.reduce_sum(weights, 0)), -1, axis)
+                continue
+            places = ops.unsqueeze(ops.arange(taps, F32), 1) + ops.floor(centres - reach * spread)
+            weights = ops.where((places >= 0) & (places < old), weight_at(abs(places + 0.5 - centres) / spread), 0.0)
+            rows = ops.take(ops.moveaxis(x, axis, 0), ops.clip(ops.cast(places, I32), 0, old - 1), 0)
+            shares = ops.unsqueeze(weights / ops.reduce_sum(weights, 0), -1)
+            sums = ops.reduce_sum(ops.flatten(rows, 2) * shares, 0)
+            x = ops.moveaxis(ops.reshape(sums, rows.shape[1:]), 0, axis)
         return x
 
     return lowering
@@ -155,6 +170,6 @@ _register(_nearest(half_pixel=False), *(f"upsample_nearest{n}d" for n in (1, 2, 
 _register(_nearest(half_pixel=True), *(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)))
 _register(_interpolation(linear_taps), "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
 _register(_interpolation(cubic_taps), "upsample_bicubic2d")
-_register(_antialiased(lambda distance: k.relu(1 - distance)), "_upsample_bilinear2d_aa")
-_register(_antialiased(lambda distance: _cubic(distance, -0.5)), "_upsample_bicubic2d_aa")
-_register(_antialiased(_lanczos), "_upsample_lanczos2d_aa")
+_register(_antialiased(lambda distance: k.relu(1 - distance), 1), "_upsample_bilinear2d_aa")
+_register(_antialiased(lambda distance: _cubic(distance, -0.5), 2), "_upsample_bicubic2d_aa")
+_register(_antialiased(_lanczos, 3), "_upsample_lanczos2d_aa")

@@ -12,6 +12,7 @@ from penlight.converter import ops
 from penlight.converter.ir import dims
 from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.graph import TensorType, Value
+from penlight.converter.ops.parts import read_row, read_run, write_run
 from penlight.converter.registry import lowers
 
 aten = torch.ops.aten
@@ -68,9 +69,10 @@ def _position(index: Dim, size: Dim) -> Dim:
 
 
 def slice_start(start: Dim | None, size: Dim, length: Dim | None) -> Dim:
-    """Where a slice begins. If torch knows its `length`, it has also checked that the start is in range."""
+    """Where a slice begins. If torch knows its `length`, it has also checked that the start is in range,
+    unless that depends on data."""
     start = _position(0 if start is None else start, size)
-    if length is not None and not dims.is_static((start, size)):
+    if length is not None and not dims.is_static((start, size)) and not dims.depends_on_data((start, size)):
         return start
     return dims.minimum(dims.maximum(start, 0), size)
 
@@ -84,17 +86,17 @@ def slice_axis(x: Value, axis: int, start: Dim | None, end: Dim | None, step: Di
         open_ended = end is None or (type(end) is int and end >= 2**31)
         last = size if open_ended else slice_start(end, size, None)
         length = dims.ceil_div(dims.maximum(last - first, 0), step)
-    return ops.narrow(x, axis, first, length, step)
+    return read_run(x, axis, first, length) if step == 1 else ops.narrow(x, axis, first, length, step)
 
 
 @lowers(aten.narrow.default, aten.narrow_copy.default)
 def narrow(x: Value, axis: int, start: Dim, length: Dim) -> Value:
-    return ops.narrow(x, axis, _position(start, x.shape[axis]), length)
+    return read_run(x, axis, _position(start, x.shape[axis]), length)
 
 
 @lowers(aten.select.int, aten.select_copy.int)
 def select(x: Value, axis: int, index: Dim) -> Value:
-    return ops.pick(x, axis, _position(index, x.shape[axis]))
+    return read_row(x, axis, _position(index, x.shape[axis]))
 
 
 SPLITS = (
@@ -133,8 +135,7 @@ def slice_scatter(x: Value, update: Value, axis: int, start: Dim | None, end: Di
         return ops.where(ops.pad_axis(written, axis, first, after), ops.pad_axis(spread, axis, first, after), x)
     if not dims.is_static((first, length, size)):
         return ops.update_slice(x, update, axis, first)
-    before, _, after = ops.split(x, axis, [first, length, size - first - length])
-    return ops.concatenate([before, update, after], axis)
+    return write_run(x, axis, first, update)
 
 
 @lowers(aten.select_scatter.default)

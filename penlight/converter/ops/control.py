@@ -108,4 +108,4 @@ def scan(
         start = [as_value(0, I32), *initial, *zeros(count + block_rows)]  # the last block may overhang
         results = while_loop(lambda done, *_: done < count, run_block, start)[1:]
     stacks = [narrow(stack, 0, 0, count) for stack in results[split:]]
-    return results[:split], [flip(stack, [0] * any(backwards[i : i + 1])) for i, stack in enumerate(stacks)]
+    return results[:split], [flip(stack, [0] if any(backwards[i : i + 1]) else []) for i, stack in enumerate(stacks)]

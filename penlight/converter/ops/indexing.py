@@ -84,7 +84,7 @@ def put_rows(x: Value, rows: Value, updates: Value, *, accumulate: bool = False)
     if accumulate:
         return x + k.scatter_nd(unsqueeze(rows, 1), updates, shape=x.shape)
     writer = k.segment_max(arange(rows.shape[0]), rows, count=x.shape[0])
-    if dims.depends_on_data(rows.shape):  # there may be no row to read
+    if dims.may_be_empty(rows.shape):  # there may be no row to read
         updates = pad_axis(updates, 0, 0, 1)
     return where(along(writer >= 0, 0, x.rank), take(updates, maximum(writer, 0), 0), x)
 

@@ -135,7 +135,7 @@ def repeat(x: Value, axis: int, count: Dim, *, interleave: bool) -> Value:
     if count == 1:
         return x
     axis %= x.rank
-    copies = axis + interleave
+    copies = axis + 1 if interleave else axis
     spread = unsqueeze(x, copies)
     return flatten(broadcast_to(spread, k.with_axis(spread.shape, copies, count)), axis, axis + 1)
 

@@ -78,7 +78,7 @@ def _fit_type(node: Node, operands: list[Value]) -> Replacement:
 
 def _maybe_empty_axes(x: Value) -> list[int]:
     axes = [axis for axis, size in enumerate(x.shape) if size == 0]
-    return axes + [axis for axis, size in enumerate(x.shape) if dims.depends_on_data((size,))]
+    return axes + [axis for axis, size in enumerate(x.shape) if dims.may_be_empty((size,))]
 
 
 def _readable_when_empty(x: Value) -> Value:

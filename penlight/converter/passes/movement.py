@@ -119,7 +119,7 @@ def gather_as_slice(x: Value, indices: Value, *, axis: int, batch_dims: int) -> 
 @rule(k.reduce_max, k.reduce_min, k.reduce_any, k.reduce_all)
 def reduce_before_broadcast(kernel: k.Kernel, x: Value, *, axes: tuple[int, ...], keep: bool) -> Value | None:
     """max(broadcast(x)) -> broadcast(max(x)): repeats do not change these reductions."""
-    if (node := x.made_by(k.broadcast_to)) is None or not keep or dims.depends_on_data(x.shape):
+    if (node := x.made_by(k.broadcast_to)) is None or not keep or dims.may_be_empty(x.shape):
         return None
     shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape)]
     return k.broadcast_to(kernel(node.operands[0], axes=axes), shape=shape)

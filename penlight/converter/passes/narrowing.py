@@ -7,6 +7,7 @@ an input is assumed, and recorded so that a call can check it.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from penlight.converter.ir import dims, dtypes
 from penlight.converter.ir.dtypes import F32, I32, I64, DType
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.rewrite import Rebuilder, remake
+from penlight.support.formula import Formula
 
 Interval = tuple[float, float]
 
@@ -24,7 +26,7 @@ ANY: Interval = (-(2.0**63), 2.0**63)
 INT32_LIMIT = 2**31 - 1
 _LARGEST_SIZE = 1 << 28
 _LONGEST_SUM = 1 << 20
-"""The length assumed for a sum over a dynamic axis. It leaves room for masks with values up to 1000."""
+"""The length assumed for a sum of masks over a dynamic axis. Masks of 0 and 1 may be of any length."""
 _INPUT_LIMITS = (INT32_LIMIT, 1 << 30)
 _MASK_LIMIT = 1000
 
@@ -44,27 +46,43 @@ def _hull(*numbers: float) -> Interval:
     return min(numbers), max(numbers)
 
 
-def _interval(node: Node, operands: Sequence[Interval]) -> Interval:
+def _size_interval(spelled: Formula) -> Interval:
+    """A size is at most `_LARGEST_SIZE`, and so is a product of sizes, as for the elements of a tensor."""
+    if not isinstance(spelled, list):
+        return (spelled, spelled) if isinstance(spelled, int) else (-_LARGEST_SIZE, _LARGEST_SIZE)
+    parts = [max(map(abs, _size_interval(operand))) for operand in spelled[1:]]
+    if spelled[0] == "*":
+        numbers = [abs(operand) for operand in spelled[1:] if isinstance(operand, int)]
+        largest = math.prod(numbers) * max(parts)
+    elif spelled[0] == "//" and isinstance(spelled[2], int):
+        largest = parts[0] / parts[1] + 1
+    else:
+        largest = sum(parts) if spelled[0] == "+" else parts[1] if spelled[0] == "%" else max(parts)
+    return -min(largest, INT32_LIMIT), min(largest, INT32_LIMIT)
+
+
+def _interval(node: Node, operands: Sequence[Interval], is_mask: bool) -> Interval:
     kernel, data = node.kernel, operands[node.kernel.data]
     if kernel.moves_data or kernel in (k.cast, k.maximum, k.minimum, k.top_k):
         if kernel in (k.maximum, k.minimum):
             pick = max if kernel is k.maximum else min
             return pick(data[0][0], data[1][0]), pick(data[0][1], data[1][1])
         return _hull(*itertools.chain(*data))
-    if kernel in (k.iota, k.sizes):
-        sizes = node["values"] if kernel is k.sizes else (0, node["size"])
-        return _hull(*sizes) if dims.is_static(sizes) else (-_LARGEST_SIZE * (kernel is k.sizes), _LARGEST_SIZE)
+    if kernel is k.iota:
+        return 0, _LARGEST_SIZE if dims.is_symbolic(node["size"]) else node["size"]
+    if kernel is k.sizes:
+        return _hull(*itertools.chain(*(_size_interval(dims.to_formula(size)) for size in node["values"])))
     if kernel in (k.arg_max, k.arg_min, k.nonzero):
         return 0, _LARGEST_SIZE
     if kernel in (k.add, k.sub, k.mul):
         combine = {k.add: float.__add__, k.sub: float.__sub__, k.mul: float.__mul__}[kernel]
         return _hull(*(combine(float(a), float(b)) for a in data[0] for b in data[1]))
     if kernel in (k.neg, k.absolute, k.floor_div, k.floor_mod, k.sign):
-        largest = 1 if kernel is k.sign else max(map(abs, data[kernel is k.floor_mod]))
+        largest = 1 if kernel is k.sign else max(map(abs, data[1 if kernel is k.floor_mod else 0]))
         return -largest, largest
     if kernel in (k.reduce_sum, k.cumsum):
         count = dims.product(node.operands[0].shape[axis] for axis in node.attrs.get("axes") or [node["axis"]])
-        count = count if type(count) is int else _LARGEST_SIZE if max(map(abs, data[0])) <= 1 else _LONGEST_SUM
+        count = count if type(count) is int else _LONGEST_SUM if is_mask else _LARGEST_SIZE
         return _hull(0, data[0][0] * count, data[0][1] * count)
     return ANY
 
@@ -75,8 +93,12 @@ class _Analysis:
     def __init__(self, graph: Graph, limits: Mapping[Value, int]) -> None:
         self.intervals: dict[Value, Interval] = {value: (-limit, limit) for value, limit in limits.items()}
         nodes = [node for node in graph.walk() if any(v.dtype.kind in "iu" for v in (*node.operands, *node.results))]
+        masks = {value for value, limit in limits.items() if limit == _MASK_LIMIT}
         for node in nodes:
-            found = _interval(node, [self.interval(operand) for operand in node.operands])
+            is_mask = not masks.isdisjoint(node.operands[node.kernel.data])
+            found = _interval(node, [self.interval(operand) for operand in node.operands], is_mask)
+            if is_mask and max(map(abs, found)) <= _MASK_LIMIT + 1:
+                masks.update(node.results)
             for index, result in enumerate(node.results):
                 low, high = _of_type(result.dtype)
                 ranked = node.kernel is k.top_k and index == 1

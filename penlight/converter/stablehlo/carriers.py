@@ -94,12 +94,18 @@ class _CarrierEmitter(Emitter):
         with ir.Location.name("constant"):  # or it would take the name of the op's result
             return carrier(PLACEHOLDER, [], [value], str(len(self.constants) - 1))[0]
 
+    def literal(self, array: np.ndarray) -> ir.Value:
+        """The converter lifts a literal out of its region, and loses track of one that it lifted out of two."""
+        if len(self.values.maps) <= 2:
+            return literal(array)
+        return self.constant(Value(array.shape, array.dtype, constant=Constant.of_array(array)))
+
     def kernel(self, node: Node) -> Sequence[ir.Value]:
         name, operands, attrs = node.kernel.builtin(node.operands, node.attrs)
         # The converter drops a bias that it can see to be zero.
         unbiased = node.kernel is k.fully_connected and _is_zero(node.operands[2])
         inputs = [self.read(x) if isinstance(x, Value) else self.sizes(*x) for x in operands[: 2 if unbiased else None]]
-        inputs += [literal(np.zeros(*node.operands[2].type))] if unbiased else []
+        inputs += [self.literal(np.zeros(*node.operands[2].type))] if unbiased else []
         results = builtin(name, inputs, node.results, {key: value for key, value in attrs.items() if key != "defines"})
         return [*map(_hidden_if_dynamic, results, node.results)]
 

@@ -1,0 +1,69 @@
+"""Finds the values of an output that PyTorch itself does not pin down: those that a near-tie or rounding decides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+TIE = 3e-5
+"""Scores this close, as a share of the largest, may come out in either order."""
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+_AXIS_ARGUMENT = {
+    **{aten.topk.default: 2, aten.kthvalue.default: 2, aten.sort.default: 1, aten.sort.stable: None},
+    **{aten.max.dim: 1, aten.min.dim: 1, aten.median.dim: 1},
+}
+"""For the ops that return values and their places, where among the arguments their axis is."""
+
+
+class Jitter(TorchDispatchMode):
+    """Breaks near-ties at random wherever the model ranks. Trials 2n and 2n + 1 break them in opposite ways."""
+
+    def __init__(self, trial: int) -> None:
+        super().__init__()
+        self.generator, self.sign = torch.Generator().manual_seed(trial // 2), -1 if trial % 2 else 1
+        self.has_ranked = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    supports_higher_order_operators = True
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        return (torch.rand(like.shape, generator=self.generator, dtype=torch.float64) * 2 - 1) * self.sign
+
+    def rounded(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs, a few units in the last place away."""
+        return [(x * (1 + _ROUNDING * self._noise(x))).to(x.dtype) if x.is_floating_point() else x for x in inputs]
+
+    def _shaken(self, scores: torch.Tensor) -> torch.Tensor:
+        self.has_ranked = True
+        if not scores.is_floating_point():
+            return scores + self._noise(scores) * 0.4
+        largest = scores.where(scores.abs() < 1e30, 0).abs().max()
+        return scores + self._noise(scores) * TIE * (float(largest) or 1)
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if str(func) == "torchvision.nms.default" and args[1].numel():
+            return func(args[0], self._shaken(args[1]).to(args[1].dtype), *args[2:], **kwargs)
+        ranks = func in _AXIS_ARGUMENT or func in (aten.argmax.default, aten.argmin.default)
+        if not ranks or args[0].numel() <= 1:
+            return func(*args, **kwargs)
+        scores = args[0]
+        has_no_order_for_ties = func in (aten.topk.default, aten.sort.default)
+        if not scores.is_floating_point() and not has_no_order_for_ties:
+            return func(*args, **kwargs)
+        result = func(self._shaken(scores), *args[1:], **kwargs)
+        if func not in _AXIS_ARGUMENT:
+            return result
+        place, places = _AXIS_ARGUMENT[func], result[1]
+        axis = args[place] if place is not None and place < len(args) else kwargs.get("dim", -1)
+        values = scores.gather(axis, places if places.dim() == scores.dim() else places.unsqueeze(axis))
+        return values.reshape(places.shape), places

@@ -1,0 +1,248 @@
+"""Joins the paths that a model takes at different input sizes into one graph, which chooses among them by IF."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from penlight.converter import kernels as k
+from penlight.converter import ops
+from penlight.converter.capture import Captured, guards, size_paths
+from penlight.converter.capture.guards import Guard
+from penlight.converter.ir import builder, dims, size_search
+from penlight.converter.ir.dims import Dim
+from penlight.converter.ir.dtypes import I32
+from penlight.converter.ir.graph import Graph, Node, Value
+from penlight.converter.passes.rewrite import Rebuilder, prune
+from penlight.converter.scalars import expression_of
+from penlight.converter.translation.composites import outline_composites
+from penlight.errors import CaptureError, Source, Unsupported, UnsupportedOpsError
+from penlight.support import formula
+from penlight.support.formula import Formula
+
+Build = Callable[[Captured], tuple[Graph, dict[str, bool]]]
+
+_COMPARISONS = {
+    **{"==": ops.equal, "!=": ops.not_equal, "<": ops.less, "<=": ops.less_equal},
+    **{">": ops.greater, ">=": ops.greater_equal},
+}
+
+
+@dataclass
+class Joined:
+    graph: Graph
+    writes: dict[str, bool]
+    """For the key of each piece of state that the graph takes, whether it writes it too."""
+    conditions: list[Formula]
+    assumptions: list[Formula]
+
+
+@dataclass
+class _Path:
+    """One trace. Its conditions are over the sizes of the first path."""
+
+    graph: Graph
+    writes: dict[str, bool]
+    guards: list[Guard]
+    assumptions: list[Formula]
+    sizes: dict[Dim, Dim]
+    """The first path's dim for each of this graph's symbols."""
+
+    @property
+    def conditions(self) -> list[Formula]:
+        return [guard.condition for guard in self.guards]
+
+
+def traced_sizes(model: Captured) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for shape, sample in zip(model.sizes.shapes, model.samples.tensors, strict=True):
+        for dim, size in zip(shape, sample.shape, strict=True):
+            if linear := formula.as_linear(dim):
+                sizes.setdefault(linear[0], (size - linear[2]) // linear[1])
+    return sizes
+
+
+def _lower_path(model: Captured, build: Build) -> _Path:
+    # A sample's size of 1 was traced as 2.
+    traced = {name: max(size, 2) for name, size in traced_sizes(model).items()}
+    clamps = [node for node in model.body.graph.nodes if node.target in (torch.sym_min, torch.sym_max)]
+    extremes = [size for node in clamps if dims.is_symbolic(size := expression_of(node.meta.get("val")))]
+    guards.settle_extremes(model.sizes, model.shape_env, extremes, traced, force=False)
+    try:
+        graph, writes = build(model)
+    except UnsupportedOpsError:  # an op may need `x[:2]` to have two rows
+        if not guards.settle_extremes(model.sizes, model.shape_env, extremes, traced, force=True):
+            raise
+        graph, writes = build(model)
+    inner = {dim for value in graph.reads() for dim in value.shape} if traced else set()
+    binding, assumptions = guards.binding_guards(model.sizes, model.shape_env, traced, inner)
+    stated = [Guard(condition, Source(), False, False) for condition in model.sizes.conditions]
+    return _Path(graph, writes, stated + binding, assumptions, {})
+
+
+def _renamed(spelled: Formula, names: Mapping[str, Formula]) -> Formula:
+    if isinstance(spelled, list):
+        return [spelled[0], *(_renamed(operand, names) for operand in spelled[1:])]
+    return names.get(spelled, spelled) if isinstance(spelled, str) else spelled
+
+
+def _lower_other(first: _Path, model: Captured, other: Captured, build: Build) -> _Path | None:
+    """None if the path cannot be lowered, or cannot share a signature with the first."""
+    try:
+        other.body = outline_composites(other.body)
+        path = _lower_path(other, build)
+    except (UnsupportedOpsError, CaptureError):
+        return None
+    kinds = [[(value.rank, value.dtype) for value in p.graph.outputs] for p in (first, path)]
+    if kinds[0] != kinds[1] or not path.writes.items() <= first.writes.items():
+        return None
+    axes = [
+        pair
+        for shapes in zip(other.sizes.shapes, model.sizes.shapes, strict=True)
+        for pair in zip(*shapes, strict=True)
+    ]
+    names: dict[str, Formula] = {}
+    for own, wanted in axes:
+        if isinstance(own, str):
+            names.setdefault(own, wanted)
+    needed: list[Formula] = [["==", wanted, _renamed(own, names)] for own, wanted in axes]
+    path.guards = [
+        *(Guard(equal, Source(), False, False) for equal in needed if isinstance(equal, list) and equal[1] != equal[2]),
+        *(guard._replace(condition=_renamed(guard.condition, names)) for guard in path.guards),
+    ]
+    path.assumptions = [_renamed(assumption, names) for assumption in path.assumptions]
+    for own_input, wanted_input in zip(path.graph.inputs, first.graph.inputs[: len(model.inputs)], strict=False):
+        for own, wanted in zip(own_input.shape, wanted_input.shape, strict=True):
+            if dims.is_symbolic(own) and own.is_Symbol:
+                path.sizes.setdefault(own, wanted)
+    known = model.sizes.ranges.keys()
+    return path if all(formula.names(c) <= known for c in (*path.conditions, *path.assumptions)) else None
+
+
+def _all_of(conditions: Iterable[Formula]) -> Formula:
+    parts = list(conditions)
+    return ["and", *parts] if len(parts) > 1 else parts[0] if parts else 1
+
+
+def _any_of(conditions: Iterable[Formula]) -> Formula:
+    parts = list(conditions)
+    return ["or", *parts] if len(parts) > 1 else parts[0] if parts else 0
+
+
+def _untraced_branch(
+    model: Captured, paths: Sequence[_Path], given_up: Sequence[Guard]
+) -> tuple[Guard, dict[str, int]] | None:
+    """A branch of the model's, and sizes that reach its other side and that no path serves."""
+    served, near = _any_of(_all_of(path.conditions) for path in paths), traced_sizes(model)
+    for path in paths:
+        for index, guard in enumerate(path.guards):
+            if not guard.is_branch or guard in given_up:
+                continue
+            reached = path.conditions[:index]
+            later = [other.condition for other in path.guards[index:] if not other.is_branch]
+            # Later conditions may be the model's needs on both sides, or those of this side alone.
+            for given in ([*reached, *later], reached):
+                found = size_search.counterexample(["or", guard.condition, served], model.sizes.ranges, near, given)
+                if found is not None:
+                    return guard, near | found
+    return None
+
+
+def _all_paths(model: Captured, build: Build) -> list[_Path]:
+    first = _lower_path(model, build)
+    paths = [first, *filter(None, (_lower_other(first, model, other, build) for other in model.sizes.other_paths))]
+    given_up: list[Guard] = []
+    while found := _untraced_branch(model, paths, given_up):
+        guard, sizes = found
+        other = size_paths.trace_at(model, sizes)
+        path = _lower_other(first, model, other, build) if other else None
+        if other and path and formula.holds(_all_of(path.conditions), sizes):
+            model.sizes.other_paths.append(other)
+            paths.append(path)
+        elif formula.names(guard.condition) <= model.declared.named:
+            at = ", ".join(f"{name} = {sizes[name]}" for name in sorted(formula.names(guard.condition)))
+            raise CaptureError(
+                f"The model branches on a dynamic size, and the traced branch holds only if "
+                f"{formula.show(guard.condition)}, which fails at {at}.\n  {guard.source.describe_line()}\n"
+                f"  There the model fails, returns other kinds of results, or has over {size_paths.MAX_PATHS} paths.\n"
+                "  Narrow the Dim with min= and max=, use Dim.AUTO to accept this condition, or branch with torch.cond."
+            )
+        else:
+            given_up.append(guard)
+    return paths
+
+
+class _Inliner(Rebuilder):
+    """Copies a path's nodes into the current graph."""
+
+    def __init__(self, path: _Path) -> None:
+        super().__init__()
+        found = [size for node in path.graph.walk() for size in node.defined_sizes]
+        self.path, self.sizes = path, path.sizes | {size: builder.current().new_size() for size in found}
+
+    def inline(self, inputs: Sequence[Value]) -> list[Value]:
+        for own, given in zip(self.path.graph.inputs, inputs, strict=True):
+            self.mapped[own] = k.reshape(given, shape=dims.substitute(own.shape, self.sizes))
+        for node in self.path.graph.nodes:
+            builder.current().source = node.source
+            self.visit(node)
+        return [self.read(value) for value in self.path.graph.outputs]
+
+    def region(self, graph: Graph, inputs: Sequence[Value] | None = None, *, nested: bool = True) -> Graph:
+        return super().region(graph, [Value(dims.substitute(v.shape, self.sizes), v.dtype) for v in graph.inputs])
+
+    def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        attrs = {name: dims.substitute(value, self.sizes) for name, value in node.attrs.items()}
+        return node.kernel.emit(operands, attrs, [self.region(region) for region in node.regions])
+
+
+def _flag(condition: Formula) -> Value:
+    if isinstance(condition, list) and condition[0] in ("and", "or"):
+        return functools.reduce(ops.logical_and if condition[0] == "and" else ops.logical_or, map(_flag, condition[1:]))
+    if isinstance(condition, list) and condition[0] in _COMPARISONS:
+        return _COMPARISONS[condition[0]](*(ops.cast(_flag(side), I32) for side in condition[1:]))
+    return ops.as_value(dims.from_formula(condition), I32)
+
+
+def _join(paths: Sequence[_Path], tests: Sequence[Formula], input_count: int) -> Graph:
+    first = paths[0]
+    inputs = [Value(*value.type) for value in first.graph.inputs]
+    state = dict(zip(first.writes, inputs[input_count:], strict=True))
+
+    def run(index: int) -> list[Value]:
+        return _Inliner(paths[index]).inline([*inputs[:input_count], *(state[key] for key in paths[index].writes)])
+
+    def choose(index: int) -> list[Value]:
+        if index == 0:
+            return run(0)
+        return ops.cond(_flag(tests[index]), lambda: run(index), lambda: choose(index - 1))
+
+    with builder.building(inputs) as target:
+        target.graph.outputs = choose(len(paths) - 1)
+    return prune(target.graph)
+
+
+def build_paths(model: Captured, build: Build) -> Joined:
+    """The graph for every size at which the model could be traced, and what it asks of the sizes."""
+    paths = _all_paths(model, build)
+    first, ranges = paths[0], model.sizes.ranges
+    if len(paths) == 1:
+        return Joined(first.graph, first.writes, first.conditions, first.assumptions)
+    common = [condition for condition in first.conditions if all(condition in path.conditions for path in paths)]
+    tests = [_all_of(condition for condition in path.conditions if condition not in common) for path in paths]
+    served = _any_of(tests)
+    is_whole = size_search.counterexample(served, ranges, {}, common) is None
+    # A path's assumption matters only where that path is chosen.
+    assumptions = [
+        _any_of([assumption, *([["==", tests[index], 0]] if index else []), *tests[index + 1 :]])
+        for index, path in enumerate(paths)
+        for assumption in path.assumptions
+    ]
+    try:
+        graph = _join(paths, tests, len(model.inputs))
+    except Unsupported as refusal:
+        raise CaptureError(f"The model takes other paths at other sizes, which cannot be joined. {refusal}") from None
+    return Joined(graph, first.writes, common if is_whole else [*common, served], assumptions)
