@@ -1,7 +1,7 @@
 """Times files side by side in the stock interpreter."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,16 +26,24 @@ def prepared(path: Path, inputs: Sequence[np.ndarray], threads: int) -> Interpre
     return interpreter
 
 
-def latencies(interpreters: Sequence[Interpreter], seconds: float = 6.0, rounds: int = 15) -> list[float]:
-    """The fastest run of each, in seconds. They take turns, so that a busy spell hits all of them."""
+def latencies(
+    interpreters: Sequence[Interpreter],
+    seconds: float = 6.0,
+    rounds: int = 15,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
+    """The fastest run of each, in seconds. They take turns, so that a busy spell hits all of them.
+
+    `clock` may be `time.thread_time` for runs on one thread, which then leaves out the time of other processes.
+    """
     best = [float("inf")] * len(interpreters)
     deadline = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < deadline:
         rounds -= 1
         for index, interpreter in enumerate(interpreters):
-            start = time.perf_counter()
+            start = clock()
             interpreter.invoke()
-            best[index] = min(best[index], time.perf_counter() - start)
+            best[index] = min(best[index], clock() - start)
     return best
 
 

@@ -1,6 +1,6 @@
 """Accuracy, size and latency of quantized pretrained models, on real inputs that calibration did not see.
 
-python -m benchmarks.quantization [minilm] [resnet50] [--litert-torch VENV] [--folder DIR] [--only STAGE]
+python -m benchmarks.quantization [minilm] [resnet50] [vit] [--litert-torch VENV] [--folder DIR] [--only STAGE]
 """
 
 import argparse
@@ -16,17 +16,19 @@ import penlight
 from benchmarks import real_inputs
 from benchmarks.latency import latencies, prepared
 from penlight import Recipe
+from penlight.recipe import SCHEMES
 from penlight.runtime.report import table
 
 RECIPES = {
     "minilm": {
         "dynamic_int8": Recipe("dynamic_int8"),
         "int8": Recipe("int8"),
-        "int8-budget": Recipe("int8", min_cosine=0.99),
+        "auto": Recipe("auto"),
         "int4": Recipe("int4"),
         "int4-budget": Recipe("int4", min_cosine=0.98),
     },
-    "resnet50": {"int8": Recipe("int8", integer_only=True)},
+    "resnet50": {"int8": Recipe("int8"), "int8-only": Recipe("int8", integer_only=True), "auto": Recipe("auto")},
+    "vit": {"dynamic_int8": Recipe("dynamic_int8"), "int8": Recipe("int8")},
 }
 
 
@@ -35,7 +37,9 @@ def inputs_for(name: str) -> tuple[list, list]:
     if name == "minilm":
         paragraphs = real_inputs.prose(360)
         return paragraphs[:160], paragraphs[160:]
-    return real_inputs.crops(real_inputs.CALIBRATION_PHOTOS, 100), real_inputs.crops(real_inputs.TEST_PHOTOS, 480)
+    counts = ((real_inputs.CALIBRATION_PHOTOS, 100), (real_inputs.TEST_PHOTOS, 480))
+    calibration, test = (real_inputs.crops(photos, count, for_vit=name == "vit") for photos, count in counts)
+    return calibration, test
 
 
 def make(name: str, folder: Path) -> None:
@@ -50,7 +54,7 @@ def make(name: str, folder: Path) -> None:
 
 def make_stock(name: str, folder: Path, venv: Path) -> None:
     torch.save(inputs_for(name)[0], folder / f"{name}-calibration.pt")
-    schemes = [label for label in RECIPES[name] if not label.endswith("budget")]
+    schemes = [label for label in RECIPES[name] if label in SCHEMES]
     command = [venv.absolute() / "bin" / "python", "-m", "benchmarks.quantization_stock", name, folder, *schemes]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL)
 
@@ -60,12 +64,12 @@ def report_accuracy(name: str, folder: Path) -> None:
     with torch.no_grad():
         expected = torch.cat([model(*sample) for sample in samples])
     sure = expected.softmax(-1).amax(-1) > 0.5
-    rows = [("file", "MB", "mean cosine", "top-1 agreement" * (name == "resnet50"))]
+    rows = [("file", "MB", "mean cosine", "" if name == "minilm" else "top-1 agreement")]
     for path in sorted(set(folder.glob(f"{name}-*.tflite")) - set(folder.glob("*-float.tflite"))):
         edge = penlight.load(path)
         actual = torch.from_numpy(np.concatenate([edge(*real_inputs.as_arrays(sample)) for sample in samples]))
         same = (actual.argmax(-1) == expected.argmax(-1))[sure]
-        agreement = f"{same.float().mean():.1%} of {len(same)} sure crops" * (name == "resnet50")
+        agreement = "" if name == "minilm" else f"{same.float().mean():.1%} of {len(same)} sure crops"
         cosine = torch.cosine_similarity(actual, expected).mean()
         rows.append((path.stem, f"{path.stat().st_size / 1e6:.1f}", f"{cosine:.4f}", agreement))
     print(table(rows), end="\n\n", flush=True)

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import nn
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
 TOKENS = 128
 CALIBRATION_PHOTOS = ["rocket.jpg", "ihc.png", "camera.png", "grass.png", "china.jpg", "flower.jpg"]
 TEST_PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "coins.png", "brick.png"]
@@ -30,18 +31,18 @@ class SentenceEncoder(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
-        self.resnet = transformers.AutoModelForImageClassification.from_pretrained(RESNET)
+        self.network = transformers.AutoModelForImageClassification.from_pretrained(name)
 
     def forward(self, args_0: torch.Tensor) -> torch.Tensor:
-        return self.resnet(args_0).logits
+        return self.network(args_0).logits
 
 
 def build(name: str) -> nn.Module:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return {"minilm": SentenceEncoder, "resnet50": Classifier}[name]().eval()
+    return (SentenceEncoder() if name == "minilm" else Classifier({"resnet50": RESNET, "vit": VIT}[name])).eval()
 
 
 def prose(count: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -70,8 +71,8 @@ def as_arrays(sample: tuple[torch.Tensor, ...]) -> list[np.ndarray]:
     return [(x if x.is_floating_point() else x.int()).numpy() for x in sample]
 
 
-def crops(photos: list[str], count: int) -> list[tuple[torch.Tensor]]:
-    """Random squares of scikit-image's and scikit-learn's photos, normalized for ImageNet."""
+def crops(photos: list[str], count: int, for_vit: bool = False) -> list[tuple[torch.Tensor]]:
+    """Random squares of scikit-image's and scikit-learn's photos, normalized for ImageNet or to -1..1."""
     folders = [resources.files("skimage") / "data", resources.files("sklearn.datasets.images")]
     images = [
         Image.open(next(str(f / name) for f in folders if (f / name).is_file())).convert("RGB") for name in photos
@@ -81,6 +82,6 @@ def crops(photos: list[str], count: int) -> list[tuple[torch.Tensor]]:
         side = int(min(image.size) * chance.uniform(0.4, 1))
         left, top = (chance.randint(0, size - side) for size in image.size)
         pixels = np.asarray(image.resize((224, 224), Image.BICUBIC, (left, top, left + side, top + side))) / 255
-        normal = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        normal = 2 * pixels - 1 if for_vit else (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
         found.append((torch.tensor(normal, dtype=torch.float32).permute(2, 0, 1)[None].contiguous(),))
     return found

@@ -14,7 +14,7 @@ from penlight.errors import ModelFileError, UsageError
 from penlight.support.files import atomic_file
 
 SCHEMES = ("fp16", "dynamic_int8", "weight_int8", "int4", "int8", "int16x8")
-FLOAT = "float"
+FLOAT, AUTO = "float", "auto"
 ACTIVATION_BITS = {"int8": 8, "int16x8": 16}
 """The static schemes, which quantize activations too."""
 
@@ -47,14 +47,14 @@ class Recipe:
     """How to quantize a model. docs/quantization.md helps to choose."""
 
     scheme: str
-    """For every layer that `layers` does not name."""
+    """For every layer that `layers` does not name. "auto" takes the fastest that meets the budget."""
     layers: Mapping[Any, str] = field(default_factory=dict)
     """A scheme or "float" by module path (with `*`), module class or TFLite op name. The last match wins."""
     _: KW_ONLY
     block_size: int = 32
     """How many `int4` weights share a scale."""
     io: str | None = None
-    """"float" or "integer" inputs and outputs. By default they are integers only under `integer_only`."""
+    """"float", "integer" or "uint8" inputs and outputs. By default they are integers only under `integer_only`."""
     integer_only: bool = False
     """Leaves no float tensor in the file, or fails with the ops that prevent it."""
     sparse: bool = False
@@ -71,7 +71,8 @@ class Recipe:
     """What a budget chose: a scheme for the ops of exactly these layers, without their submodules."""
 
     def __post_init__(self) -> None:
-        _check_scheme(self.scheme, "The scheme")
+        if self.scheme != AUTO:
+            _check_scheme(self.scheme, "The scheme, unless it is auto,")
         for name in ("layers", "raised"):
             rules = getattr(self, name)
             if not isinstance(rules, Mapping):
@@ -85,14 +86,16 @@ class Recipe:
         self._check_budget()
 
     def _check_integers(self) -> None:
-        if self.io not in (None, "float", "integer"):
-            raise UsageError(f'io must be "float" or "integer", but is {self.io!r}.')
+        if self.io not in (None, "float", "integer", "uint8"):
+            raise UsageError(f'io must be "float", "integer" or "uint8", but is {self.io!r}.')
         if self.integer_only and self.io == "float":
             raise UsageError('integer_only=True leaves no float tensor, so it cannot go with io="float".')
-        if self.integer_only and (others := sorted(self.schemes - ACTIVATION_BITS.keys())):
+        if self.integer_only and (others := sorted(self.schemes - {*ACTIVATION_BITS, AUTO})):
             raise UsageError(f'integer_only=True allows only "int8" and "int16x8", but {others[0]!r} is asked for.')
-        if self.io == "integer" and self.scheme not in ACTIVATION_BITS:
+        if self.io == "integer" and self.scheme not in (*ACTIVATION_BITS, AUTO):
             raise UsageError(f'io="integer" needs the scheme "int8" or "int16x8", but it is {self.scheme!r}.')
+        if self.io == "uint8" and self.scheme not in ("int8", AUTO):
+            raise UsageError(f'io="uint8" needs the scheme "int8", but it is {self.scheme!r}.')
 
     def _check_budget(self) -> None:
         if self.min_cosine is not None and not (isinstance(self.min_cosine, int | float) and 0 < self.min_cosine <= 1):
@@ -116,7 +119,10 @@ class Recipe:
 
     @property
     def integer_io(self) -> bool:
-        return self.integer_only or self.io == "integer"
+        return self.integer_only or self.io in ("integer", "uint8")
+
+    def without_budget(self) -> Recipe:
+        return dataclasses.replace(self, min_cosine=None, metric=None, min_score=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the recipe as JSON."""
@@ -157,9 +163,9 @@ class Recipe:
 def as_recipe(quantize: object, calibration: object, integer_only: bool = False) -> Recipe:
     """The recipe that the arguments of `convert` stand for. It refuses what is sure to fail, before any work."""
     if not isinstance(quantize, str | Recipe):
-        raise UsageError(f"quantize must be a Recipe or one of {', '.join(SCHEMES)}, but is {quantize!r}.")
+        raise UsageError(f"quantize must be a Recipe or one of {', '.join((*SCHEMES, AUTO))}, but is {quantize!r}.")
     recipe = Recipe(quantize) if isinstance(quantize, str) else quantize
-    if recipe.is_static and calibration is None:
+    if (recipe.is_static or (recipe.scheme == AUTO and (recipe.integer_io or integer_only))) and calibration is None:
         raise UsageError(
             "A static scheme measures the range of every activation, so it needs calibration=: an iterable of "
             'real inputs, such as a DataLoader. "dynamic_int8" needs none.'

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from penlight.errors import UsageError
 from penlight.quantize.calibrate import HUGE
+from penlight.quantize.columns import Columns, likeness, real_places
 from penlight.quantize.samples import Call
 from penlight.runtime import calls
 from penlight.runtime.edge_model import EdgeModel
@@ -33,18 +34,54 @@ def run_calls(edge: EdgeModel, samples: Sequence[Call]) -> list[list[np.ndarray]
     return results
 
 
-def _similarity(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float, float]:
-    """The cosine, and the energy of the signal and of the error. For integers, the share that is equal."""
-    if expected.shape != actual.shape:
-        return 0.0, 1.0, 1.0
-    if expected.dtype.kind != "f":
-        return float((expected == actual).mean()) if expected.size else 1.0, 0.0, 0.0
-    ordinary = np.abs(expected) < HUGE
-    a, b = expected[ordinary].astype(np.float64), actual[ordinary].astype(np.float64)
-    signal, other, noise = float(a @ a), float(b @ b), float((a - b) @ (a - b))
-    if not math.isfinite(other):
-        return 0.0, signal, math.inf
-    return min(float(a @ b) / math.sqrt(signal * other), 1.0) if signal * other else float(not noise), signal, noise
+class Tally:
+    """One output, over the samples."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_float, self.is_single = name, True, True
+        self.cosines: list[float] = []
+        self.product = self.signal = self.other = self.noise = 0.0
+        self.columns: dict[int, Columns] = defaultdict(Columns)
+
+    def add(self, expected: np.ndarray, actual: np.ndarray, inputs: calls.Arrays) -> None:
+        self.is_float, self.is_single = expected.dtype.kind == "f", self.is_single and expected.size == 1
+        if expected.shape != actual.shape:
+            self.cosines.append(0.0)
+            self.signal, self.noise, self.is_single = self.signal + 1, self.noise + 1, False
+            return
+        axes = [-1, 1] if expected.ndim > 2 else [-1] if expected.ndim else []
+        if (real := real_places(inputs, expected.shape)) is not None:
+            axes, expected, actual = [-1] if expected.ndim > 2 else [], expected[real], actual[real]
+        if not self.is_float:
+            self.cosines.append(float((expected == actual).mean()) if expected.size else 1.0)
+            return
+        a, b = (np.where(np.abs(expected) < HUGE, x, 0).astype(np.float64) for x in (expected, actual))
+        with np.errstate(invalid="ignore"):
+            product, signal, other, noise = (float(np.vdot(*pair)) for pair in ((a, b), (a, a), (b, b), (a - b, a - b)))
+            for axis in axes if a.size else ():
+                self.columns[axis].add(*(np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (a, b)))
+        is_finite = math.isfinite(other)
+        self.cosines.append(
+            min(product / math.sqrt(signal * other), 1) if is_finite and signal * other else float(not noise)
+        )
+        self.product, self.signal, self.other = self.product + product, self.signal + signal, self.other + other
+        self.noise += noise if is_finite else math.inf
+
+    def accuracy(self) -> Accuracy:
+        if not self.is_float:
+            return Accuracy(self.name, float(np.mean(self.cosines)), min(self.cosines), None)
+        with np.errstate(all="ignore"):
+            snr = float(10 * np.log10(np.divide(self.signal, self.noise))) if self.noise else math.inf
+        if self.is_single:  # the cosine of one number is its sign
+            across = likeness(self.product, self.signal, self.other)
+            return Accuracy(self.name, across, across, snr)
+        found = [(*worst, axis) for axis, columns in self.columns.items() if (worst := columns.worst())]
+        whole = Accuracy(self.name, float(np.mean(self.cosines)), min(self.cosines), snr)
+        if not found:
+            return whole
+        cosine, indices, axis = min(found)
+        which = f"index {indices[0]}" if len(indices) == 1 else f"{len(indices)} indices from {indices[0]}"
+        return replace(whole, column_cosine=cosine, column=f"{which} of axis {axis}")
 
 
 def _standard_error(values: Sequence[float]) -> float:
@@ -70,25 +107,25 @@ class Judge:
 
     def measure(self, edge: EdgeModel, limit: int | None = None) -> Measurement:
         """With `limit`, on that many of the samples."""
-        figures: dict[tuple[str, bool], list[tuple[float, float, float]]] = defaultdict(list)
+        tallies: dict[str, Tally] = {}
         scores = []
         for call, expected, actual in zip(
             self.samples, self._expected, run_calls(edge, self.samples[:limit]), strict=False
         ):
             interface = edge.executable.interface(call.signature)
-            prefix = f"{call.signature}: " * (len(edge.signatures) > 1)
+            prefix = f"{call.signature}: " if len(edge.signatures) > 1 else ""
             for info, wanted, got in zip(interface.outputs, expected, actual, strict=False):
                 if not info.random:
-                    figures[prefix + info.name, wanted.dtype.kind == "f"].append(_similarity(wanted, got))
+                    tallies.setdefault(prefix + info.name, Tally(prefix + info.name)).add(wanted, got, call.inputs)
             if self._metric is not None:
                 scores.append(self._score(*(interface.result.build(iter(side)) for side in (expected, actual))))
-        outputs, safe = [], []
-        for (name, is_float), rows in figures.items():
-            cosines, signals, noises = zip(*rows, strict=True)
-            with np.errstate(all="ignore"):
-                snr = float(10 * np.log10(np.divide(sum(signals), sum(noises)))) if sum(noises) else math.inf
-            outputs.append(Accuracy(name, float(np.mean(cosines)), min(cosines), snr if is_float else None))
-            safe.append(Accuracy(name, outputs[-1].cosine - 2 * _standard_error(cosines), 0, outputs[-1].snr_db))
+        outputs = [tally.accuracy() for tally in tallies.values()]
+        safe = [
+            replace(found, cosine=found.cosine - 2 * _standard_error(tally.cosines))
+            if not (tally.is_single and tally.is_float)
+            else found
+            for found, tally in zip(outputs, tallies.values(), strict=True)
+        ]
         return Measurement(tuple(outputs), Accuracy.least_cosine(safe), float(np.mean(scores)) if scores else None)
 
     def _score(self, expected: Any, actual: Any) -> float:

@@ -111,7 +111,11 @@ class IntegerRewriter:
         inputs = [self.on_grid(x, grids[x]) if x in grids else x for x in step.inputs]
         scales = [grids[x].scale for x in step.inputs if x in grids]
         sums, products = step.name in ("ADD", "SUB", "MEAN"), step.name in ("MUL", "BATCH_MATMUL")
-        grid = self._output_grid(step, bits, (max(scales) * sums + math.prod(scales) * products) / _LARGEST_RATIO)
+        grid = self._output_grid(
+            step, bits, (max(scales) if sums else math.prod(scales) if products else 0) / _LARGEST_RATIO
+        )
+        if step.name == "DIV":
+            inputs[1] = self._never_zero(step.inputs[1], inputs[1], grids[step.inputs[1]])
         output = self.define(step.outputs[0], grid)
         if step.name == "SQUARED_DIFFERENCE" and bits == 16:
             difference = self._new(step.outputs[0], Grid(math.sqrt(grid.scale / 32767), 0, bits))
@@ -126,6 +130,27 @@ class IntegerRewriter:
             )
             return
         editor.emit("MUL", inputs, output, schema.MulOptionsT(), version)
+
+    def _never_zero(self, divisor: int, rounded: int, grid: Grid) -> int:
+        """The interpreter fails on a divisor that was rounded to 0. The next step of the grid takes its place."""
+        editor, lowest = self.editor, -(1 << grid.bits - 1)
+        if self.graph.is_constant(divisor):
+            values = grid.encode(self.graph.array(divisor))
+            step = 1 if grid.zero_point < -lowest - 1 else -1
+            values = np.where(values == grid.zero_point, grid.zero_point + step, values).astype(values.dtype)
+            return editor.literal(values, _table(grid))
+
+        def number(steps: int) -> int:
+            return editor.literal(np.array(grid.zero_point + steps, f"int{grid.bits}"), _table(grid))
+
+        result = self._new(divisor, grid)
+        if grid.zero_point in (lowest, -lowest - 1):  # it has one sign
+            name, steps = ("MAXIMUM", 1) if grid.zero_point == lowest else ("MINIMUM", -1)
+            return editor.emit(name, [rounded, number(steps)], result, version=2)
+        plain = editor.emit("CAST", [rounded], editor.like(divisor, TensorType.INT32))
+        zero = editor.literal(np.array(grid.zero_point, np.int32))
+        is_zero = editor.emit("EQUAL", [plain, zero], editor.like(divisor, TensorType.BOOL))
+        return editor.emit("SELECT_V2", [is_zero, number(1), rounded], result)
 
     def _layer(self, step: Step, bits: int) -> None:
         (source,), weight, axis = activations(self.graph, step), step.inputs[1], WEIGHT_AXES[step.name]

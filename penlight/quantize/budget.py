@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 from penlight.errors import ParityError
 from penlight.quantize.accuracy import Judge, Measurement
-from penlight.quantize.network import Step
 from penlight.quantize.plan import Plan
 from penlight.quantize.rewrite import Rewriter
-from penlight.recipe import FLOAT
+from penlight.recipe import FLOAT, Recipe
 
 _NEXT = {
     "int4": "dynamic_int8",
@@ -31,8 +30,14 @@ Group = tuple[str, ...]
 Raised = dict[str, str]
 
 
+def meets(recipe: Recipe, measured: Measurement, with_margin: bool = True) -> bool:
+    cosine = measured.safe_cosine if with_margin else measured.cosine
+    scores = measured.score is None or recipe.min_score is None or measured.score >= recipe.min_score
+    return scores and cosine >= (recipe.min_cosine or -1) - 1e-9
+
+
 class Search:
-    def __init__(self, rewriter: Rewriter, judge: Judge, plan: Plan, named: set[Step], tick: Callable[[], None]):
+    def __init__(self, rewriter: Rewriter, judge: Judge, plan: Plan, named: Plan, tick: Callable[[], None]):
         """`named` are the ops whose scheme the user chose. Those stay as they are."""
         self.rewriter, self.judge, self.plan, self.tick = rewriter, judge, plan, tick
         self.recipe = rewriter.recipe
@@ -56,9 +61,7 @@ class Search:
         return self.judge.measure(self.rewriter.build(plan).edge, limit)
 
     def holds(self, measured: Measurement, with_margin: bool = True) -> bool:
-        cosine = measured.safe_cosine if with_margin else measured.cosine
-        scores = measured.score is None or self.recipe.min_score is None or measured.score >= self.recipe.min_score
-        return scores and cosine >= (self.recipe.min_cosine or -1) - 1e-9
+        return meets(self.recipe, measured, with_margin)
 
     def losses(self, layers: Sequence[str], precise: str) -> dict[Group, float]:
         """How much cosine each layer costs when it alone is left as planned. One bad layer cannot hide another."""
@@ -78,7 +81,7 @@ class Search:
         if self.recipe.integer_only:
             return ["int16x8"] if self.recipe.scheme == "int8" else []
         if not self.rewriter.target.hybrid:
-            return ["int16x8", FLOAT][self.recipe.scheme != "int8" :]
+            return ["int16x8", FLOAT] if self.recipe.scheme == "int8" else [FLOAT]
         rungs = [self.recipe.scheme]
         while rungs[-1] != FLOAT:
             rungs.append(_NEXT[rungs[-1]])
@@ -130,7 +133,8 @@ class Search:
         best = max(reached, key=lambda measured: (measured.score or 0) if by_score else measured.cosine)
         figures = [f"a cosine of {best.cosine:.5f}", *([f"a score of {best.score:.5g}"] if by_score else [])]
         asked = [f"{key}={value}" for key in ("min_cosine", "min_score") if (value := getattr(self.recipe, key))]
-        limits = ["drop integer_only"] * self.recipe.integer_only + ["name fewer layers"] * bool(self.recipe.layers)
+        ways = {"drop integer_only": self.recipe.integer_only, "name fewer layers": self.recipe.layers}
+        limits = [way for way, applies in ways.items() if applies]
         tried = f", with every layer tried up to {rungs[-1]}" if rungs else ""
         return ParityError(
             f"The budget {' and '.join(asked)} cannot be met. The best reached is {' and '.join(figures)}{tried}. "

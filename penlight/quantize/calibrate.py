@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -54,6 +55,30 @@ class Statistics:
     """The count, sum and sum of squares of each sample's least and greatest value."""
     coverage: float = 0.0
     counts: np.ndarray | None = field(default=None, repr=False)
+    peaks: np.ndarray | None = field(default=None, repr=False)
+    """The largest magnitude in each channel, for the input of a linear layer and the result of any."""
+
+    def add_channels(self, values: np.ndarray) -> None:
+        rows = values.reshape(-1, values.shape[-1])
+        peaks = np.maximum(rows.max(axis=0), -rows.min(axis=0))
+        self.peaks = peaks if self.peaks is None or self.peaks.shape != peaks.shape else np.maximum(self.peaks, peaks)
+
+    @property
+    def channel_spread(self) -> float:
+        """How many times louder the loudest channel is than the quietest that is not dead."""
+        peaks = np.ones(1) if self.peaks is None else self.peaks[self.peaks > 1e-9 * self.peaks.max()]
+        return float(peaks.max() / peaks.min()) if len(peaks) else 1.0
+
+    @functools.cached_property
+    def typical(self) -> float:
+        """The root mean square of the values that are not zero, without the largest 1%."""
+        used = (np.abs(_CENTRES) < HUGE) & (np.abs(_CENTRES) > 1e-30)
+        if self.counts is None or not (total := self.counts[used].sum()):
+            return math.inf
+        sizes = np.abs(_CENTRES[used]).astype(np.float64)
+        order = np.argsort(sizes)
+        kept = np.diff(np.minimum(np.cumsum(self.counts[used][order], dtype=np.float64), 0.99 * total), prepend=0)
+        return math.sqrt(kept @ sizes[order] ** 2 / kept.sum())
 
     def add(self, values: np.ndarray) -> None:
         self.coverage = coverage(values)
@@ -84,6 +109,7 @@ class Statistics:
         peaks = scores.max(axis=-1, initial=-math.inf)
         self.lowest_peak = min(self.lowest_peak, float(peaks[peaks > _HIDDEN_ROW].min(initial=math.inf)))
 
+    @functools.cached_property
     def least_error_range(self) -> tuple[float, float]:
         """The range in which 8 bits give the least squared error: rare outliers are clipped for finer steps."""
         if self.counts is None:
@@ -141,6 +167,10 @@ class Calibrator:
                 found = self.found.statistics[graph][tensor]
                 found.add(values)
                 found.count(values)
+                producer = graph.producer.get(tensor)
+                is_read = any(reader.name == "FULLY_CONNECTED" for reader in graph.readers[tensor])
+                if values.ndim and (is_read or (producer is not None and producer.name in WEIGHT_AXES)):
+                    found.add_channels(values)
                 if any(reader.name == "SOFTMAX" for reader in graph.readers[tensor]):
                     found.add_rows(values)
             for reader in graph.readers[tensor]:
@@ -151,7 +181,7 @@ class Calibrator:
         key, width = graph.identity(layer.inputs[1]), self._layers[layer]
         if key not in self.found.moments:
             affordable = width <= _WIDEST_PRODUCTS and width**2 <= self._room and layer.name != "DEPTHWISE_CONV_2D"
-            self._room -= width**2 * affordable
+            self._room -= width**2 if affordable else 0
             self.found.moments[key] = Moments(width, affordable)
         if layer.name == "FULLY_CONNECTED":
             rows = sample_rows(values, width, self._chance)

@@ -16,22 +16,27 @@ from ai_edge_litert.schema_py_generated import TensorType
 
 from penlight.errors import UsageError
 from penlight.flatbuffer.reader import read_model
-from penlight.quantize.accuracy import Judge, Reference, run_calls
+from penlight.quantize.accuracy import Judge, Measurement, Reference, run_calls
+from penlight.quantize.auto import DEFAULT_MIN_COSINE, choose
 from penlight.quantize.budget import Group, Search
 from penlight.quantize.calibrate import Calibrator
 from penlight.quantize.equalize import equalize
+from penlight.quantize.latency import latencies
 from penlight.quantize.network import Network
 from penlight.quantize.plan import Plan, make_plan
 from penlight.quantize.progress import progress
 from penlight.quantize.rewrite import Outcome, Rewriter, refuse_float_ops
 from penlight.quantize.samples import Call, Samples, made_up_calls
-from penlight.recipe import FLOAT, Recipe, as_recipe
+from penlight.recipe import AUTO, FLOAT, Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel, load
-from penlight.runtime.report import Quantization, Timings
+from penlight.runtime.report import Quantization, Report, Timings
+from penlight.targets.cpu import TARGET as CPU
 from penlight.targets.finish import finish, recorded_target
 from penlight.targets.target import Target
 
 COLLAPSE = 0.9
+_SLOWER, _SHORTEST_TIMED_MS = 1.15, 1.0
+"""Smaller differences, and those between shorter calls, may be noise."""
 _HOLD_OUT_EVERY, _MOST_HELD_OUT, _ENOUGH = 5, 32, 10
 _FOR_EQUALIZING = 32
 
@@ -70,25 +75,38 @@ def open_network(edge: EdgeModel) -> Network:
     return network
 
 
-def _calibrate(rewriter: Rewriter, samples: Samples) -> tuple[list[Call], str]:
-    """Fills in the rewriter's calibration. Returns the calls to measure on, and what they are."""
-    network, interfaces, static = rewriter.network, rewriter.interfaces, rewriter.recipe.is_static
-    seen: Counter[str] = Counter()
-    first, held = list[Call](), list[Call]()
+class _Split:
+    """Holds every fifth call out of calibration, to measure on."""
 
-    def used(calls: Iterator[Call]) -> Iterator[Call]:
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+        self._first: list[Call] = []
+        self._held: list[Call] = []
+
+    def for_calibration(self, calls: Iterator[Call]) -> Iterator[Call]:
         for call in calls:
-            seen[call.signature] += 1
-            number = seen[call.signature]
-            first.extend([call] * (number < _ENOUGH))
+            self._seen[call.signature] += 1
+            number = self._seen[call.signature]
+            if number < _ENOUGH:
+                self._first.append(call)
             if number % _HOLD_OUT_EVERY == 0 and number <= _HOLD_OUT_EVERY * _MOST_HELD_OUT:
-                held.append(call)
+                self._held.append(call)
             else:
                 yield call
-        yield from held if min(seen.values()) < _ENOUGH else ()
+        yield from self._held if min(self._seen.values()) < _ENOUGH else ()
 
+    def for_measuring(self) -> tuple[list[Call], str]:
+        """The calls, and what they are."""
+        if min(self._seen.values()) >= _ENOUGH:
+            return self._held, "held out of calibration"
+        return self._first, f"also used for calibration; give {_ENOUGH} or more to have some held out"
+
+
+def _calibrate(rewriter: Rewriter, samples: Samples) -> tuple[list[Call], str]:
+    """Fills in the rewriter's calibration. Returns the calls to measure on, and what they are."""
+    network, interfaces, static, split = rewriter.network, rewriter.interfaces, rewriter.recipe.is_static, _Split()
     with progress("Calibrating", samples.count()) as tick:
-        calls = used(samples.stream(tick))
+        calls = split.for_calibration(samples.stream(tick))
         if static:
             leading = list(itertools.islice(calls, _FOR_EQUALIZING))
             equalize(network, interfaces, leading)
@@ -97,9 +115,7 @@ def _calibrate(rewriter: Rewriter, samples: Samples) -> tuple[list[Call], str]:
         for call in calls:
             calibrator.record(call)
     rewriter.calibration = calibrator.found
-    if min(seen.values()) >= _ENOUGH:
-        return held, "held out of calibration"
-    return first, f"also used for calibration; give {_ENOUGH} or more to have some held out"
+    return split.for_measuring()
 
 
 def quantize(
@@ -111,13 +127,42 @@ def quantize(
     verify: bool,
     target: Target,
 ) -> EdgeModel:
-    timings = Timings(edge.report.timings)
+    timings, interfaces = Timings(edge.report.timings), edge.executable.interfaces
+    for_all = recipe.is_static or recipe.scheme == AUTO
+    samples = None if calibration is None else Samples(calibration, interfaces, for_all)
+    attempt = functools.partial(_apply, edge, network, samples, baseline, target, timings)
+    if recipe.scheme != AUTO:
+        quantized, _ = attempt(recipe, verify)
+    else:
+        split = _Split()
+        if samples is not None:
+            samples.keep()
+            for _ in split.for_calibration(samples.stream()):
+                pass
+        calls, origin = baseline.own_samples() if samples is None else split.for_measuring()
+        judge = Judge(calls, baseline.run, recipe.metric)
+        quantized = choose(recipe, network, target, samples is not None, lambda r: attempt(r, True, (judge, origin)))
+    _warn(recipe, baseline, quantized.report)
+    return quantized
+
+
+def _apply(
+    edge: EdgeModel,
+    network: Network,
+    samples: Samples | None,
+    baseline: Baseline,
+    target: Target,
+    timings: Timings,
+    recipe: Recipe,
+    verify: bool,
+    given: tuple[Judge, str] | None = None,
+) -> tuple[EdgeModel, Measurement | None]:
+    """`given` is a judge to use, and how the report describes its samples."""
     measured = verify or recipe.has_budget or recipe.rank_layers
     plan, named = make_plan(network, recipe)
     if recipe.integer_only:
         refuse_float_ops(network)
-    rewriter = Rewriter(network, edge.executable.interfaces, recipe, target)
-    samples = None if calibration is None else Samples(calibration, edge.executable.interfaces, recipe.is_static)
+    rewriter = Rewriter(network, edge.executable.interfaces, recipe, target, named)
     calls: Sequence[Call]
     if samples is None:
         calls, origin = baseline.own_samples() if measured else ([], "")
@@ -125,20 +170,19 @@ def quantize(
         with timings.stage("calibrate"):
             calls, origin = _calibrate(rewriter, samples)
     else:
-        calls, origin = (
-            [*itertools.islice(samples.stream(), _MOST_HELD_OUT * len(edge.signatures))],
-            "from calibration=",
-        )
+        calls = [*itertools.islice(samples.stream(), _MOST_HELD_OUT * len(edge.signatures))]
+        origin = "from calibration="
 
     with timings.stage("measure"):
-        judge = Judge(calls, baseline.run, recipe.metric) if measured else None
+        judge, origin = given or (Judge(calls, baseline.run, recipe.metric) if measured else None, origin)
+        calls = judge.samples if judge else calls
     losses: dict[Group, float] = {}
     if judge is not None and (recipe.has_budget or recipe.rank_layers):
         with timings.stage("search"), progress("Trying layers", None) as tick:
             search = Search(rewriter, judge, plan, named, tick)
             raised, losses = search.meet_budget() if recipe.has_budget else ({}, {})
             if recipe.rank_layers and not losses:
-                search.rewriter = Rewriter(network, edge.executable.interfaces, _with_float_ends(recipe), target)
+                search.rewriter = Rewriter(network, edge.executable.interfaces, _with_float_ends(recipe), target, named)
                 search.rewriter.calibration, search.rewriter.memo = rewriter.calibration, rewriter.memo
                 losses = search.losses(list(search.weights), FLOAT)
         plan = {step: raised.get(step.layer, scheme) for step, scheme in plan.items()}
@@ -147,33 +191,64 @@ def quantize(
         outcome = rewriter.build(plan)
     with timings.stage("measure"):
         result = judge.measure(outcome.edge) if judge else None
+        timed = latencies([outcome.edge, edge], calls[0]) if judge and target.is_timed else [None, None]
 
     report = outcome.edge.report
     report.timings, report.parity = timings, edge.report.parity
     report.notes = [*edge.report.notes, *outcome.notes, *_fallback_notes(plan, outcome, recipe)]
     report.quantization = Quantization(
-        dataclasses.replace(recipe, min_cosine=None, metric=None, min_score=None, rank_layers=False),
+        dataclasses.replace(recipe.without_budget(), rank_layers=False),
         edge.report.size_bytes,
         dict(outcome.float_ops.most_common()),
         result.outputs if result else (),
-        f"{baseline.name} on {len(calls)} sample{'s' * (len(calls) != 1)} ({origin})" if result else "",
+        f"{baseline.name} on {len(calls)} sample{'' if len(calls) == 1 else 's'} ({origin})" if result else "",
         result.score if result else None,
         {_label(group): loss for group, loss in sorted(losses.items(), key=lambda item: -item[1])},
+        latency_ms=timed[0],
+        float_latency_ms=timed[1],
     )
-    if result and result.cosine < COLLAPSE and not recipe.has_budget:
-        _warn_of_collapse(recipe, baseline, result.cosine)
-    return outcome.edge
+    if judge and result and recipe.integer_only and result.cosine < DEFAULT_MIN_COSINE:
+        report.notes += _cost_of_integers(rewriter, plan, judge, result.cosine)
+    return outcome.edge, result
 
 
-def _warn_of_collapse(recipe: Recipe, baseline: Baseline, cosine: float) -> None:
+def _warn(recipe: Recipe, baseline: Baseline, report: Report) -> None:
+    found, messages = report.quantization, []
+    assert found is not None
+    if found.cosine is not None and found.cosine < COLLAPSE and not recipe.has_budget:
+        worst = min(found.outputs, key=lambda output: output.least)
+        where = f" at {worst.column} of {worst.output}" if worst.least < worst.cosine else ""
+        messages.append(
+            f"Quantization collapsed: the cosine to {baseline.name} is {found.cosine:.3f}{where}. Set an accuracy "
+            f'budget, such as quantize=Recipe("{recipe.scheme}", min_cosine=0.99), to keep sensitive layers precise.'
+        )
+    own, plain = found.latency_ms or 0, found.float_latency_ms or 0
+    if plain >= _SHORTEST_TIMED_MS and own > _SLOWER * plain and not recipe.integer_only:
+        messages.append(
+            f"The quantized file is slower than float on this machine: {own:.3g} ms against {plain:.3g} ms. Time it on "
+            'the device, or let quantize="auto" choose.'
+        )
+        report.notes.append(messages[-1])
     package, frame, level = os.path.dirname(os.path.dirname(__file__)), inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(package + os.sep):
         frame, level = frame.f_back, level + 1
-    warnings.warn(
-        f"Quantization collapsed: the cosine to {baseline.name} is {cosine:.3f}. Set an accuracy budget, such as "
-        f'quantize=Recipe("{recipe.scheme}", min_cosine=0.99), to keep the sensitive layers precise.',
-        stacklevel=level,
-    )
+    for message in messages:
+        warnings.warn(message, stacklevel=level)
+
+
+def _cost_of_integers(rewriter: Rewriter, plan: Plan, judge: Judge, cosine: float) -> list[str]:
+    """What `integer_only` loses against the same recipe with its delicate ops in float, if that is much."""
+    free = Rewriter(rewriter.network, rewriter.interfaces, _with_float_ends(rewriter.recipe), CPU, rewriter.named)
+    free.calibration, free.memo = rewriter.calibration, rewriter.memo
+    outcome = free.build(plan)
+    better = judge.measure(outcome.edge).cosine
+    if 1 - better > (1 - cosine) / 2:
+        return []
+    return [
+        f"integer_only costs accuracy: the cosine is {cosine:.4f}, and {better:.4f} with these in float: "
+        f"{', '.join(outcome.float_ops) or 'the inputs and outputs'}. Move such steps out of the model, or return "
+        "values of different scales as separate outputs."
+    ]
 
 
 def _with_float_ends(recipe: Recipe) -> Recipe:
@@ -190,9 +265,9 @@ def _fallback_notes(plan: Plan, outcome: Outcome, recipe: Recipe) -> list[str]:
     if wider := list(dict.fromkeys(wider)):
         notes.append(
             f"int4 needs a linear layer or a large table whose width is a multiple of {recipe.block_size}. These got "
-            f"8 bits: {', '.join(wider[:5])}{f' and {len(wider) - 5} more' * (len(wider) > 5)}."
+            f"8 bits: {', '.join(wider[:5])}{f' and {len(wider) - 5} more' if len(wider) > 5 else ''}."
         )
-    if not outcome.schemes and not recipe.is_static:
+    if not outcome.schemes and not recipe.is_static and recipe.scheme != FLOAT:
         notes.append("The model has no linear, convolution or embedding weights, so little or nothing was quantized.")
     return notes
 
@@ -207,7 +282,7 @@ def quantize_file(
 ) -> EdgeModel:
     """Quantizes a float `.tflite` file from any converter, and compares the result with it."""
     recipe = as_recipe(recipe, calibration, integer_only)
-    if recipe.has_budget and calibration is None:
+    if recipe.has_budget and calibration is None and recipe.scheme != AUTO:
         raise UsageError("A budget is measured on real inputs. Pass them as calibration=.")
     # A model of its own, so that the state of the caller's stays as it is.
     edge = (

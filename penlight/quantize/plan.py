@@ -31,17 +31,17 @@ def _refuse(pattern: str, known: set[str]) -> UsageError:
     )
 
 
-def make_plan(network: Network, recipe: Recipe) -> tuple[Plan, set[Step]]:
-    """The plan, and the ops whose scheme the user chose by name."""
+def make_plan(network: Network, recipe: Recipe) -> tuple[Plan, Plan]:
+    """The plan, and the part of it that the user chose by name."""
     names = {step: _names(step) for _, step in network.float_steps()}
     known = set().union(*names.values())
-    plan, named = dict.fromkeys(names, recipe.scheme), set()
+    plan, named = dict.fromkeys(names, recipe.scheme), Plan()
     for pattern, scheme in recipe.layers.items():
         if not (matches := {name for name in known if name == pattern or fnmatchcase(name, pattern)}):
             raise _refuse(pattern, known)
         chosen = [step for step in names if not matches.isdisjoint(names[step])]
         plan |= dict.fromkeys(chosen, scheme)
-        named.update(chosen)
+        named |= dict.fromkeys(chosen, scheme)
     layers = {step.layer for step in plan}
     if missing := [layer for layer in recipe.raised if layer not in layers]:
         raise _refuse(missing[0], layers)

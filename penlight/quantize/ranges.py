@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
@@ -42,8 +42,9 @@ class Ranges:
         statistics: Mapping[Subgraph, dict[int, Statistics]],
         bits: int,
         explicit_state: Iterable[list[Place]],
+        in_float: Collection[Step] = (),
     ) -> None:
-        self._statistics, self._bits = statistics, bits
+        self._statistics, self._bits, self._in_float = statistics, bits, in_float
         self._ranges: dict[Place, Range] = {}
         self._floors: dict[Place, float] = {}
         self._tied: set[Place] = set()
@@ -69,7 +70,7 @@ class Ranges:
         found = self._statistics[graph]
         if tensor not in found and graph.is_constant(tensor):
             found[tensor].add(graph.array(tensor))
-        return found[tensor]
+        return found.get(tensor) or Statistics()
 
     def _full(self, graph: Subgraph, tensor: int) -> Range:
         seen = self._seen(graph, tensor)
@@ -84,7 +85,7 @@ class Ranges:
             )
             clipped = self._bits == 8 and not precious
             seen = self._seen(graph, tensor)
-            low, high = seen.least_error_range() if clipped else (seen.low, seen.high)
+            low, high = seen.least_error_range if clipped else (seen.low, seen.high)
             below, above = seen.headroom()
             floor = self._floors.get((graph, tensor))
             low = low * below if floor is None else floor if seen.masked or precious else max(floor, low * below)
@@ -132,7 +133,7 @@ class Ranges:
     def _share_backwards(self, graph: Subgraph) -> None:
         """A tensor whose only reader needs one scale for all is made on that scale, which saves a conversion."""
         for step in reversed(graph.steps):
-            if kind_of(step) is Kind.PICKS and graph.floats(step.outputs):
+            if kind_of(step) is Kind.PICKS and graph.floats(step.outputs) and step not in self._in_float:
                 for tensor in activations(graph, step):
                     if graph.is_sole_reader(tensor) and (graph, tensor) not in self._tied:
                         self._ranges[graph, tensor] = self._range(graph, step.outputs[0])

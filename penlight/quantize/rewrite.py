@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +17,11 @@ from penlight.flatbuffer.names import TYPE_NAMES
 from penlight.flatbuffer.writer import buffer_array
 from penlight.quantize.activations import IntegerRewriter
 from penlight.quantize.calibrate import Calibration
-from penlight.quantize.editor import RUNTIME_VERSION, GraphEditor, Memo, ModelEditor
+from penlight.quantize.editor import RUNTIME_VERSION, GraphEditor, Memo, ModelEditor, Scales
 from penlight.quantize.encodings import Grid
 from penlight.quantize.integer_ops import Kind, activations, kind_of, obstacle
 from penlight.quantize.network import VARIABLE_OPS, Network, Step, Subgraph
+from penlight.quantize.placement import Placement, place
 from penlight.quantize.plan import Plan
 from penlight.quantize.ranges import Place, Ranges
 from penlight.quantize.sparse import store_sparsely
@@ -61,21 +63,51 @@ def refuse_float_ops(network: Network) -> None:
 class Rewriter:
     """Builds any number of quantized files from one float file."""
 
-    def __init__(self, network: Network, interfaces: Mapping[str, Interface], recipe: Recipe, target: Target) -> None:
+    def __init__(
+        self,
+        network: Network,
+        interfaces: Mapping[str, Interface],
+        recipe: Recipe,
+        target: Target,
+        named: Mapping[Step, str],
+    ) -> None:
+        """`named` has the schemes that the user chose by name."""
+        self.named = named
         self.target = target
         self.network, self.interfaces, self.recipe = network, interfaces, recipe
-        self.memo = Memo(_MEMO_BYTES * (recipe.is_static or recipe.has_budget or recipe.rank_layers))
+        self.memo = Memo(_MEMO_BYTES if recipe.is_static or recipe.has_budget or recipe.rank_layers else 0)
         self.calibration = Calibration()
-        self._ranges: dict[int, Ranges] = {}
+        self._ranges: dict[tuple[int, frozenset[Step]], Ranges] = {}
+        self._in_float: frozenset[Step] = frozenset()
         self._variables: dict[str, list[tuple[Subgraph, Step]]] = {}
         for graph, step in network.float_steps():
             if step.name in VARIABLE_OPS:
                 self._variables.setdefault(graph.variable(step), []).append((graph, step))
 
     def grid(self, graph: Subgraph, tensor: int, bits: int) -> Grid:
-        if bits not in self._ranges:
-            self._ranges[bits] = Ranges(self.network, self.calibration.statistics, bits, self._explicit_state())
-        return self.memo.small(("grid", graph, tensor, bits), lambda: self._ranges[bits].grid(graph, tensor))
+        return self._ranges_for(bits, self._in_float).grid(graph, tensor)
+
+    def _ranges_for(self, bits: int, in_float: frozenset[Step]) -> Ranges:
+        if (bits, in_float) not in self._ranges:
+            statistics = self.calibration.statistics
+            self._ranges[bits, in_float] = Ranges(self.network, statistics, bits, self._explicit_state(), in_float)
+        return self._ranges[bits, in_float]
+
+    @functools.cached_property
+    def _placement(self) -> Placement:
+        """Of the recipe's own int8 ops. It does not follow a budget's choices, so each layer's loss is its own."""
+        placement, steps = Placement(), frozenset(step for _, step in self.network.float_steps())
+        if self.recipe.scheme != "int8" or self.recipe.integer_only or self.target.fast_int8_ops is None:
+            return placement
+        planned = {step for step in steps if self.named.get(step, "int8") == "int8"}
+        pinned = {step for step in planned if step in self.named or self.recipe.raised.get(step.layer) == "int8"}
+        own_ranges = self._ranges_for(8, steps)
+        for graph in self.network.entries.values():
+            statistics, grid = self.calibration.statistics[graph], functools.partial(own_ranges.grid, graph)
+            found = place(graph, planned, pinned, statistics, grid, self.target.fast_int8_ops, self.recipe.integer_io)
+            placement.floats |= found.floats
+            placement.exact |= found.exact
+        return placement
 
     def _explicit_state(self) -> list[list[Place]]:
         """An output that is fed back as an input must be on the input's grid."""
@@ -89,6 +121,8 @@ class Rewriter:
 
     def build(self, plan: Plan) -> Outcome:
         editor, outcome = ModelEditor(self.network, self.memo), Outcome()
+        floats = {step for step in self._placement.floats if plan[step] == "int8"}
+        self._in_float = frozenset(floats | {step for step, scheme in plan.items() if scheme not in ACTIVATION_BITS})
         for graph in editor.graphs:
             self._rewrite(graph, plan, outcome)
         interfaces = self._describe_ends(editor) if self.recipe.integer_io else self.interfaces
@@ -106,9 +140,15 @@ class Rewriter:
         integer_ends = self.recipe.integer_io and graph in self.network.entries.values()
         end_bits = ACTIVATION_BITS.get(self.recipe.scheme, 0)
         for tensor in graph.floats(graph.inputs) if integer_ends else ():
-            self._move_end(editor, "inputs", tensor, integers.define(tensor, self.grid(graph, tensor, end_bits)))
+            grid = self.grid(graph, tensor, end_bits)
+            signed = integers.define(tensor, grid)
+            if self.recipe.io == "uint8":
+                self._move_end(editor, "inputs", tensor, unsigned := _unsigned(editor, tensor, grid))
+                editor.emit("QUANTIZE", [unsigned], signed, version=2)
+            else:
+                self._move_end(editor, "inputs", tensor, signed)
         for step in graph.steps:
-            scheme = plan.get(step, FLOAT)
+            scheme = FLOAT if step in self._placement.exact and plan[step] == "int8" else plan.get(step, FLOAT)
             if step.name in VARIABLE_OPS and (grid := self._variable_grid(graph, step, plan)):
                 inputs = [step.inputs[0], *(integers.on_grid(x, grid) for x in step.inputs[1:])]
                 editor.keep(step, inputs, [integers.define(y, grid) for y in step.outputs])
@@ -127,14 +167,17 @@ class Rewriter:
             if integer_ends:
                 fed_back = any((graph, tensor) in places for places in self._explicit_state())
                 grid = self.grid(graph, tensor, end_bits) if fed_back else integers.grid_of(tensor, end_bits)
-                self._move_end(editor, "outputs", tensor, integers.on_grid(tensor, grid))
+                end = integers.on_grid(tensor, grid)
+                if self.recipe.io == "uint8":
+                    end = editor.emit("QUANTIZE", [end], _unsigned(editor, tensor, grid), version=2)
+                self._move_end(editor, "outputs", tensor, end)
             else:
                 integers.as_float(tensor)
 
     def _variable_grid(self, graph: Subgraph, step: Step, plan: Plan) -> Grid | None:
         """All that use a variable must agree on its type."""
         users = self._variables.get(graph.variable(step), [])
-        widths = {ACTIVATION_BITS.get(plan[user], 0) * (home in self.network.outermost) for home, user in users}
+        widths = {ACTIVATION_BITS.get(plan[user], 0) if home in self.network.outermost else 0 for home, user in users}
         if step not in plan or 0 in widths:
             return None
         return self.grid(graph, graph.floats(step.inputs + step.outputs)[0], max(widths))
@@ -142,13 +185,14 @@ class Rewriter:
     def _width(self, integers: IntegerRewriter, step: Step, scheme: str) -> int:
         """The bits of the activations that a step runs on, or 0 for float."""
         graph, bits, forced = integers.graph, ACTIVATION_BITS.get(scheme, 0), self.recipe.integer_only
-        if not bits or graph not in self.network.outermost:
+        if not bits or graph not in self.network.outermost or step in self._in_float:
             return 0
         sources = activations(graph, step)
         if step.name in ("GATHER", "EMBEDDING_LOOKUP") and graph.weight(step) is not None:
             # A lookup with a float result can have a scale for each row.
             return 8 if forced or not self.target.hybrid else 0
-        if kind_of(step) in (Kind.PICKS, Kind.KEEPS) and len(sources) == 1 and sources[0] in graph.producer:
+        moves_one = kind_of(step) in (Kind.PICKS, Kind.KEEPS) and len(sources) == 1 and sources[0] in graph.producer
+        if moves_one and (graph.producer[sources[0]] not in self._placement.floats or step.name == "SHAPE"):
             # Moving data gains nothing from another precision.
             bits = integers.native[sources[0]].bits if sources[0] in integers.native else 0
         if kind_of(step) is Kind.COMPARES and not forced:
@@ -157,7 +201,9 @@ class Rewriter:
             return self._refuse_cast(step) if forced else 0
         emitted = "MUL" if step.name in ("SQUARE", "NEG") else step.name
         if bits and (not self.target.takes_integers(emitted, bits) or obstacle(graph, step, bits)):
-            return 8 * forced
+            return 8 if forced else 0
+        if step.name in ("DIV", "SUM") and not forced and step not in self.named:
+            return 0  # old runtimes fail on the one, and the reference kernel of the other is wrong
         return bits
 
     def _refuse_cast(self, step: Step) -> int:
@@ -191,6 +237,10 @@ class Rewriter:
         if metadata.METADATA_NAME in stored:
             edit.set_metadata(model, metadata.METADATA_NAME, metadata.encode(interfaces.values()))
         return interfaces
+
+
+def _unsigned(editor: GraphEditor, like: int, grid: Grid) -> int:
+    return editor.like(like, schema.TensorType.UINT8, Scales(grid.scale, grid.zero_point + 128))
 
 
 def _described(info: TensorInfo, tensor: schema.TensorT) -> TensorInfo:

@@ -101,6 +101,11 @@ class Samples:
                 hint = " Call it, and pass the generator." if callable(data) else ""
                 raise UsageError(f"calibration must be an iterable of samples, but is a {type(data).__name__}.{hint}")
         self._interfaces, self._data = interfaces, calibration
+        self._kept: list[Call] | None = None
+
+    def keep(self) -> None:
+        """Reads the data into memory, for more passes than one."""
+        self._kept = list(self.stream())
 
     def count(self) -> int | None:
         """How many samples there are, if the data knows."""
@@ -112,6 +117,9 @@ class Samples:
             return None
 
     def stream(self, on_sample: Any = lambda: None) -> Iterator[Call]:
+        if self._kept is not None:
+            return iter(self._kept)
+
         def counted(samples: Iterable[Any]) -> Iterator[Any]:
             for sample in samples:
                 yield sample

@@ -104,12 +104,37 @@ class Accuracy:
     worst_cosine: float
     snr_db: float | None
     """None for an output of integers."""
+    column_cosine: float | None = None
+    """Of the worst column, or group of columns of one scale, across the samples. None where none stands apart."""
+    column: str = ""
+    """Which that is."""
+
+    @property
+    def least(self) -> float:
+        return self.cosine if self.column_cosine is None else min(self.cosine, self.column_cosine)
 
     @staticmethod
     def least_cosine(outputs: Sequence[Accuracy]) -> float:
         """Integer outputs, such as an argmax, count only where there is no other."""
         floats = [output for output in outputs if output.snr_db is not None]
-        return min((output.cosine for output in floats or outputs), default=1.0)
+        return min((output.least for output in floats or outputs), default=1.0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A scheme that `quantize="auto"` tried."""
+
+    scheme: str
+    size_bytes: int
+    latency_ms: float | None
+    float_latency_ms: float | None
+    """The float file's, timed in turns with this one."""
+    cosine: float
+    within_budget: bool
+
+    @property
+    def relative_latency(self) -> float | None:
+        return self.latency_ms / self.float_latency_ms if self.latency_ms and self.float_latency_ms else None
 
 
 @dataclass(frozen=True)
@@ -126,10 +151,15 @@ class Quantization:
     """The mean of the recipe's metric."""
     layer_losses: dict[str, float]
     """The cosine that each layer costs by itself, largest first. From `rank_layers`, or from a budget's search."""
+    latency_ms: float | None = None
+    float_latency_ms: float | None = None
+    """Of one call on one thread of this machine. None with `verify=False`, and for a target other than the CPU."""
+    trials: tuple[Trial, ...] = ()
+    """What `quantize="auto"` tried."""
 
     @property
     def cosine(self) -> float | None:
-        """Of the output that loses most."""
+        """Of the output or column that loses most."""
         return Accuracy.least_cosine(self.outputs) if self.outputs else None
 
     def rows(self) -> Iterator[tuple[str, str]]:
@@ -141,11 +171,34 @@ class Quantization:
         yield "accuracy", f"against {self.compared_with}" if self.compared_with else "not measured"
         for found in self.outputs:
             figures = f"cosine {found.cosine:.5f} (worst {found.worst_cosine:.5f}), SNR {found.snr_db or 0:.1f} dB"
+            if found.column_cosine is not None:
+                figures += f", cosine {found.column_cosine:.5f} at {found.column}"
             yield "", f"{found.output}: {f'{found.cosine:.1%} equal' if found.snr_db is None else figures}"
         if self.score is not None:
             yield "", f"metric: {self.score:.5g}"
+        if self.latency_ms is not None and self.float_latency_ms is not None:
+            yield (
+                "latency",
+                f"{self.latency_ms:.3g} ms, against {self.float_latency_ms:.3g} ms in float, on one thread here",
+            )
+        for place, line in enumerate(self._trial_table().splitlines() if self.trials else ()):
+            yield "" if place else "tried", line
         for place, (layer, loss) in enumerate([*self.layer_losses.items()][:8]):
             yield "" if place else "loses most", f"{layer}: {loss:.2g}"
+
+    def _trial_table(self) -> str:
+        rows = [
+            (
+                *(trial.scheme, _size(trial.size_bytes)),
+                f"{trial.latency_ms:.3g} ms, {ratio:.2f} of float"
+                if (ratio := trial.relative_latency)
+                else "not timed",
+                f"{trial.cosine:.5f}",
+                "chosen" if trial.scheme == self.recipe.scheme else "" if trial.within_budget else "misses the budget",
+            )
+            for trial in self.trials
+        ]
+        return table([("scheme", "size", "latency", "cosine", ""), *rows])
 
 
 def _size(count: int) -> str:

@@ -37,9 +37,13 @@ class Target:
     keeps_nan: bool = False
     """Whether it is worth ops to pass NaN through the builtins that drop it."""
 
+    is_timed: bool = False
+    """Whether a file's speed in this machine's interpreter says something about its speed on the target."""
     hybrid: bool = True
     """Whether it has kernels with integer weights and float activations."""
     takes_integers: Callable[[str, int], bool] = lambda operator, bits: True
+    fast_int8_ops: frozenset[str] | None = None
+    """Given where float is fast too: `int8` then uses integers only in these ops, and only where that pays."""
 
     obstacles: Callable[[schema.ModelT], Iterable[Obstacle]] | None = None
     """What it does not take of a finished file. `inspect` asks the same function."""

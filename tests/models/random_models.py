@@ -220,7 +220,7 @@ def count_calls(s, x, a, b):
 def branch_by_cond(s, x, a, b):
     if not torch.compiler.is_exporting():  # torch.cond would compile its branches
         return x * 2 if x.sum() > 0.1 else x.cos()
-    return torch.cond(x.sum() > 0.1, lambda y: y.contiguous() * 2, lambda y: y.contiguous().cos(), (x,))
+    return torch.cond(x.sum() > 0.1, lambda y: y * 2, lambda y: y.cos(), (x.flatten().clone(),)).view(x.shape)
 
 
 @step("branch")

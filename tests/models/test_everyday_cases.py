@@ -41,11 +41,6 @@ KNOWN_GAPS = {
     "python_copy_of_tensors",
     "write_through_einsum_view",
     "write_through_meshgrid_view",
-    # int8
-    "int8_boxes_beside_scores",
-    "int8_zero_divisor",
-    "int8_log_spectrogram",
-    "int8_norm_of_black_pixels",
     # TorchScript and quantized modules
 }
 CASES = [

@@ -99,3 +99,15 @@ def weights(edge):
 
 def weight_types(edge):
     return set(weights(edge).values())
+
+
+class Spike(nn.Module):
+    """Its result is small, but passes through a range that 8 bits cannot span."""
+
+    def forward(self, x):
+        offset = x[:, :1].abs() * 500
+        return (x + offset) - offset
+
+
+def fragile():
+    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), Spike(), nn.Linear(32, 32, bias=False)).eval()

@@ -15,19 +15,17 @@ from torch.utils.data import DataLoader, TensorDataset
 import penlight
 from penlight import Recipe, UsageError
 from penlight.quantize import encodings
-from tests.quantize.models import Encoder, Residual, batches, cosine, tensor_types, tokens, weight_types, weights
-
-
-class Spike(nn.Module):
-    """Its result is small, but passes through a range that 8 bits cannot span."""
-
-    def forward(self, x):
-        offset = x[:, :1].abs() * 500
-        return (x + offset) - offset
-
-
-def fragile():
-    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), Spike(), nn.Linear(32, 32, bias=False)).eval()
+from tests.quantize.models import (
+    Encoder,
+    Residual,
+    batches,
+    cosine,
+    fragile,
+    tensor_types,
+    tokens,
+    weight_types,
+    weights,
+)
 
 
 @pytest.fixture(scope="module")

@@ -90,7 +90,7 @@ def test_integer_only_names_the_op_and_line_and_without_it_the_report_lists_the_
     with pytest.raises(penlight.UnsupportedOpsError, match=r"(?s)cumsum.*test_schemes.py:\d+ .*torch.cumsum.*CUMSUM"):
         penlight.convert(model, samples[0], quantize="int8", calibration=samples, integer_only=True)
     edge = penlight.convert(model, samples[0], quantize="int8", calibration=samples)
-    assert edge.report.quantization.float_ops == {"CUMSUM": 1}
+    assert edge.report.quantization.float_ops == {"MUL": 1, "CUMSUM": 1, "ADD": 1}
 
 
 @pytest.mark.parametrize("state", ["variable", "explicit"])
@@ -206,7 +206,9 @@ def test_layers_whose_names_differ_by_a_digit_are_told_apart():
     model = nn.Sequential(*(part for _ in range(6) for part in (nn.Linear(8, 8), nn.LayerNorm(8)))).eval()
     samples = batches(3, 2, 8)
 
-    edge = penlight.convert(model, samples[0], quantize=Recipe("int8", {"1": "float"}), calibration=samples)
+    edge = penlight.convert(
+        model, samples[0], quantize=Recipe("int8", {"*": "int8", "1": "float"}), calibration=samples
+    )
 
     (graph,) = unpacked(edge).subgraphs
     start = next(i for i, op in enumerate(graph.operators) if graph.tensors[op.inputs[0]].type != 0)
