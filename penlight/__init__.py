@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from penlight.quantize import Recipe, quantize_file
     from penlight.runtime.edge_model import EdgeModel, load
     from penlight.targets.micro.c_source import export_c
+    from penlight.tasks.vision.converting import convert_task
+    from penlight.tasks.vision.predicting import predict
 
 # Loaded on first use, so that running a file needs neither torch nor the converter.
 _HOMES = {
@@ -36,6 +38,8 @@ _HOMES = {
     **dict.fromkeys(("InputSpec", "MlirLowered", "VariableSignature"), "conversion.lowered"),
     **dict.fromkeys(("EdgeModel", "load"), "runtime.edge_model"),
     **dict.fromkeys(("Recipe", "quantize_file"), "quantize"),
+    "convert_task": "tasks.vision.converting",
+    "predict": "tasks.vision.predicting",
     "export_c": "targets.micro.c_source",
     "mark_composite": "converter.translation.composites",
     "lowers": "extension",
@@ -62,12 +66,14 @@ __all__ = [
     "VariableSignature",
     "compare",
     "convert",
+    "convert_task",
     "export_c",
     "exported_program_to_mlir",
     "load",
     "lower",
     "lowers",
     "mark_composite",
+    "predict",
     "quantize_file",
     "signature",
     "to_channel_last_io",

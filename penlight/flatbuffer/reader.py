@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import struct
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,6 +18,12 @@ from penlight.errors import ModelFileError
 from penlight.flatbuffer.names import operator_name
 
 Content = bytes | mmap.mmap
+
+STANDARD_METADATA = "TFLITE_METADATA"
+ATTACHMENT_PREFIX = "attachment/"
+"""Files with standard metadata end in a zip archive, of labels and the like. In memory each member is an entry of
+metadata under this prefix, so that it survives every edit of the model."""
+_MOST_ATTACHED_BYTES = 1 << 28
 
 
 @contextlib.contextmanager
@@ -52,11 +61,45 @@ def open_root(content: Content, label: str = "The model") -> schema.Model:
     return root
 
 
-def read_metadata(content: Content, label: str = "The model") -> dict[str, np.ndarray]:
+class _MappedFile(io.RawIOBase):
+    """Lets zipfile read mapped memory, with a position of its own."""
+
+    def __init__(self, content: Content) -> None:
+        self._content, self._place = content, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = max((0, self._place, len(self._content))[whence] + offset, 0)
+        return self._place
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._content[self._place : None if size < 0 else self._place + size]
+        self._place += len(data)
+        return data
+
+
+def _attachments(content: Content) -> dict[str, np.ndarray]:
+    if not zipfile.is_zipfile(file := _MappedFile(content)):
+        return {}
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MOST_ATTACHED_BYTES:
+                raise ValueError("the attachments are too large")
+            return {
+                ATTACHMENT_PREFIX + name: np.frombuffer(archive.read(name), np.uint8) for name in archive.namelist()
+            }
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, OSError) as error:
+        raise ValueError("the attachments are damaged") from error
+
+
+def read_metadata(content: Content, label: str = "The model", with_attachments: bool = False) -> dict[str, np.ndarray]:
     root = open_root(content, label)
     with refusing_damage(label):
         entries = [root.Metadata(index) for index in _count(root.MetadataLength(), content)]
         found = {entry.Name().decode(): _buffer(content, root.Buffers(entry.Buffer())) for entry in entries}
+        found |= _attachments(content) if with_attachments and STANDARD_METADATA in found else {}
     return {name: data for name, data in found.items() if data is not None}
 
 
@@ -78,4 +121,8 @@ def read_model(content: Content, label: str = "The model") -> schema.ModelT:
         model = schema.ModelT.InitFromObj(root)
         for index, buffer in enumerate(model.buffers or ()):
             buffer.data, buffer.offset, buffer.size = _buffer(content, root.Buffers(index)), 0, 0
+        if any(entry.name == STANDARD_METADATA.encode() for entry in model.metadata or ()):
+            for name, data in _attachments(content).items():
+                model.metadata.append(schema.MetadataT(name.encode(), len(model.buffers)))
+                model.buffers.append(schema.BufferT(data))
     return model

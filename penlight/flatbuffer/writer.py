@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import copy
 import struct
+import zipfile
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+
+from penlight.flatbuffer.names import text
+from penlight.flatbuffer.reader import ATTACHMENT_PREFIX
 
 INLINE_LIMIT = 2**31 - 2**26
 _LARGE_BUFFER = 1 << 16
@@ -58,9 +62,11 @@ def _write_array(file: BinaryIO, array: np.ndarray) -> None:
 
 def write_model(model: schema.ModelT, file: BinaryIO, inline_limit: int = INLINE_LIMIT) -> None:
     """A buffer's `data` may be bytes, an array of any type and strides, or a `Deferred`."""
-    sizes = [buffer_size(buffer) for buffer in model.buffers]
+    attached = {m.buffer: text(m.name) for m in model.metadata or () if text(m.name).startswith(ATTACHMENT_PREFIX)}
+    sizes = [0 if index in attached else buffer_size(buffer) for index, buffer in enumerate(model.buffers)]
     by_offset = [size >= _LARGE_BUFFER for size in sizes] if sum(sizes) > inline_limit else [False] * len(sizes)
     tables = copy.copy(model)
+    tables.metadata = model.metadata and [entry for entry in model.metadata if entry.buffer not in attached]
     tables.buffers = [schema.BufferT() for _ in sizes]
     for stub, size, outside in zip(tables.buffers, sizes, by_offset, strict=True):
         if outside:
@@ -91,3 +97,8 @@ def write_model(model: schema.ModelT, file: BinaryIO, inline_limit: int = INLINE
             raise AssertionError(f"buffer {index} has {array.nbytes} bytes, not the {sizes[index]} that were announced")
         _write_array(file, array)
         end = start + sizes[index]
+    if attached:
+        with zipfile.ZipFile(file, "w") as archive:  # not compressed, which MediaPipe requires
+            for index, name in attached.items():
+                member = zipfile.ZipInfo(name.removeprefix(ATTACHMENT_PREFIX))
+                archive.writestr(member, buffer_array(model.buffers[index]).tobytes())

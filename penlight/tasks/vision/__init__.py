@@ -1,0 +1,1 @@
+"""Photos in; labels, boxes, masks or embeddings out. docs/tasks.md describes them. Only converting needs torch."""

@@ -1,0 +1,42 @@
+"""usage: in_mediapipe.py TASK MODEL PHOTO... Prints what MediaPipe Tasks sees, as JSON. It runs in MediaPipe's venv."""
+
+import json
+import sys
+
+import mediapipe
+import numpy as np
+from mediapipe.tasks.python import BaseOptions, vision
+from PIL import Image
+
+
+def category(found):
+    return {"label": found.category_name, "score": found.score}
+
+
+def classify(options, image):
+    with vision.ImageClassifier.create_from_options(vision.ImageClassifierOptions(options, max_results=3)) as task:
+        return [category(found) for found in task.classify(image).classifications[0].categories]
+
+
+def detect(options, image):
+    with vision.ObjectDetector.create_from_options(vision.ObjectDetectorOptions(options, score_threshold=0.5)) as task:
+        boxes = [(found.bounding_box, category(found.categories[0])) for found in task.detect(image).detections]
+    return [c | {"box": [b.origin_x, b.origin_y, b.origin_x + b.width, b.origin_y + b.height]} for b, c in boxes]
+
+
+def segment(options, image):
+    with vision.ImageSegmenter.create_from_options(vision.ImageSegmenterOptions(options)) as task:
+        masks = [np.squeeze(mask.numpy_view()) for mask in task.segment(image).confidence_masks]
+        return {"labels": list(task.labels), "mask": np.argmax(masks, 0).tolist()}
+
+
+def embed(options, image):
+    with vision.ImageEmbedder.create_from_options(vision.ImageEmbedderOptions(options)) as task:
+        return task.embed(image).embeddings[0].embedding.tolist()
+
+
+if __name__ == "__main__":
+    task, path, *photos = sys.argv[1:]
+    pixels = (np.asarray(Image.open(photo).convert("RGB")) for photo in photos)
+    results = [globals()[task](BaseOptions(path), mediapipe.Image(mediapipe.ImageFormat.SRGB, x)) for x in pixels]
+    print(json.dumps(results))
