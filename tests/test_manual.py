@@ -1,13 +1,19 @@
 """The examples in the README, the docs and samples/ run as they stand."""
 
+import io
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from penlight.cli.parser import build_parser
+from tests.cli.support import cli_fixture  # noqa: F401
+from tests.tasks.support import photo
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,6 +38,31 @@ def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
 def test_a_pages_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)).replace("\\\n", "")
+    return [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("penlight ")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_parse(page):
+    assert all(build_parser().parse_args(words).run for words in commands(page))
+
+
+@pytest.mark.full(shard="apps")
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_run_from_top_to_bottom(page, cli, monkeypatch):
+    Path("photos").mkdir()
+    for name in ("astronaut", "chelsea", "coffee", "rocket"):
+        photo(name, f"photos/{name}.png")
+    photo("chelsea", "cat.png")
+    photo("astronaut", "street.jpg")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Name a colour.\n"))
+
+    for words in commands(page):
+        result = cli(*words)
+        assert result.status == 0, (words, result.err or result.out)
 
 
 def run_sample(name, folder):

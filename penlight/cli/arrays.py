@@ -1,4 +1,4 @@
-"""Inputs as the command line gives them: shapes to fill with noise, and NumPy files."""
+"""Inputs as the command line gives them: shapes to fill with noise, NumPy files and photos."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from penlight.cli.paths import existing_file
 from penlight.errors import UsageError
+from penlight.tasks.vision.photos import SUFFIXES
 
 MOST_ELEMENTS = 1 << 29
 _DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -28,6 +30,8 @@ class Given(NamedTuple):
     shape: tuple[int, ...]
     dtype: str | None = None
     array: np.ndarray | None = None
+    photo: str | None = None
+    """The path of one, which becomes the array once it is known how."""
 
 
 def parse_shape(text: str) -> Given:
@@ -75,6 +79,9 @@ def split_name(text: str) -> tuple[str | None, str]:
 def given_inputs(shapes: Sequence[str], files: Sequence[str]) -> list[Given]:
     found = []
     for name, path in map(split_name, files):
+        if Path(path).suffix.lower() in SUFFIXES:
+            found.append(Given(name, (), photo=str(existing_file(path, "a photo"))))
+            continue
         arrays = load_arrays(path)
         if name is not None and len(arrays) > 1 and name not in arrays:
             raise UsageError(f"{path} holds {', '.join(map(str, arrays))}, but no {name!r}.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from penlight.cli import arrays
+from penlight.cli import arrays, images
 from penlight.cli.arrays import Given
 from penlight.cli.paths import existing_file
 from penlight.errors import InputError, ModelFileError, UsageError
@@ -18,9 +18,11 @@ from penlight.flatbuffer.soundness import is_quantized, read_sound_model
 from penlight.inspection.summary import entries
 from penlight.runtime import calls
 from penlight.runtime.edge_model import EdgeModel, load
-from penlight.runtime.interface import Interface
+from penlight.runtime.interface import Interface, TensorInfo
 from penlight.runtime.storage import Storage
 from penlight.support.isolation import CrashError, call_isolated
+from penlight.tasks.vision.photos import as_picture
+from penlight.tasks.vision.predicting import PhotoReader
 
 Result = TypeVar("Result")
 
@@ -32,6 +34,8 @@ class Signature(NamedTuple):
     """With dynamic sizes as the file starts out with them."""
     quantized: bool
     stateful: bool
+    photos: PhotoReader | None
+    """If its metadata says how it takes a photo."""
 
 
 def apart(function: Callable[..., Result], path: str, *arguments: Any) -> Result:
@@ -54,7 +58,7 @@ def _default_shapes(model: schema.ModelT, interface: Interface) -> dict[str, lis
 
 def open_signature(path: str, name: str | None) -> Signature:
     existing_file(path, "a .tflite file")
-    model = read_sound_model(Storage.of_path(path).content, path)
+    model = read_sound_model(content := Storage.of_path(path).content, path)
     interfaces = apart(_interfaces, path)
     if name is None and len(interfaces) == 1:
         (name,) = interfaces
@@ -66,14 +70,25 @@ def open_signature(path: str, name: str | None) -> Signature:
     tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     quantized = any(is_quantized(tensor) or type_name(tensor) == "float16" for tensor in tensors)
     stateful = bool(chosen.state) or any(type_name(tensor) == "resource" for tensor in tensors)
-    return Signature(path, chosen, shapes, quantized, stateful)
+    return Signature(path, chosen, shapes, quantized, stateful, PhotoReader.of(content, path, chosen))
 
 
-def inputs_for(signature: Signature, given: Sequence[Given]) -> tuple[calls.Arrays, list[str]]:
+def _from_photo(signature: Signature, info: TensorInfo, photo: str, mean: str | None, std: str | None) -> np.ndarray:
+    if signature.photos is None:
+        dtype = "uint8" if info.dtype == "uint8" and (mean, std) == (None, None) else info.source_dtype
+        return images.as_input(photo, signature.default_shapes[info.name], dtype, mean, std)
+    if (mean, std) != (None, None):
+        raise UsageError(f"--mean and --std would have no effect: {signature.path} says how its photos are prepared.")
+    return signature.photos.pixels(as_picture(photo))
+
+
+def inputs_for(
+    signature: Signature, given: Sequence[Given], mean: str | None = None, std: str | None = None
+) -> tuple[calls.Arrays, list[str]]:
     """The checked inputs, and the names of those that were made up."""
     interface = signature.interface
     named = arrays.by_name(given, [info.name for info in interface.user_inputs])
-    has_data = any(item.array is not None for item in given)
+    has_data = any(item.array is not None or item.photo for item in given)
     with refusing_damage(signature.path):
         sizes = {
             name: n for name, (n, _) in calls.solve_sizes(interface, {k: v.shape for k, v in named.items()}).items()
@@ -81,6 +96,9 @@ def inputs_for(signature: Signature, given: Sequence[Given]) -> tuple[calls.Arra
     found, invented = {}, []
     for info in interface.user_inputs:
         item = named.get(info.name)
+        if item is not None and item.photo is not None:
+            found[info.name] = _from_photo(signature, info, item.photo, mean, std)
+            continue
         if item is not None and item.array is not None:
             stays_integer = info.scale and item.array.dtype.name == info.dtype
             found[info.name] = (
@@ -115,14 +133,24 @@ def checked(signature: Signature, inputs: dict[str, Any]) -> calls.Arrays:
             raise
 
 
-def _outputs(path: str, signature: str, inputs: calls.Arrays, threads: int, count: int) -> list[calls.Arrays]:
+def _outputs(path: str, signature: str, inputs: Sequence[calls.Arrays], threads: int) -> list[calls.Arrays]:
     edge = load(path, num_threads=threads)
     interface = edge.executable.interface(signature)
     with refusing_damage(path):
-        results = [edge.executable.run(interface, inputs) for _ in range(count)]
+        results = [edge.executable.run(interface, arrays) for arrays in inputs]
         return [{info.name: calls.as_in_torch(raw[info.name], info) for info in interface.outputs} for raw in results]
 
 
-def outputs_of(signature: Signature, inputs: calls.Arrays, threads: int = 1, count: int = 1) -> list[calls.Arrays]:
-    """Of `count` calls in a row. Quantized outputs come as floats."""
-    return apart(_outputs, signature.path, signature.interface.name, inputs, threads, count)
+def outputs_of(signature: Signature, inputs: Sequence[calls.Arrays], threads: int = 1) -> list[calls.Arrays]:
+    """Of calls in a row. Quantized outputs come as floats."""
+    return apart(_outputs, signature.path, signature.interface.name, inputs, threads)
+
+
+def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
+    """For integers, the share of equal values."""
+    if expected.dtype.kind != "f":
+        return float((expected == actual).mean()) if expected.size else 1.0
+    finite = np.abs(expected) < 1e30
+    a, b = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    norms = np.linalg.norm(a) * np.linalg.norm(b)
+    return float(a @ b / norms) if norms else float(np.array_equal(a, b))

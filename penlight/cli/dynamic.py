@@ -37,6 +37,8 @@ def parse_dynamic(text: str) -> Axis:
 def dynamic_shapes(axes: Sequence[Axis], source: Source) -> dict[str, Any] | None:
     import torch
 
+    from penlight.cli.sources import in_step_with
+
     if not axes:
         return None
     if isinstance(source.model, torch.export.ExportedProgram):
@@ -56,6 +58,9 @@ def dynamic_shapes(axes: Sequence[Axis], source: Source) -> dict[str, Any] | Non
         name = item.name or f"{item.input or 'dim'}_{item.axis % len(shapes[inputs[0]])}"
         dim = dims.setdefault(name, torch.export.Dim(name, min=item.low, max=item.high))
         for chosen in inputs:
-            specs[chosen][item.axis % len(shapes[chosen])] = dim
+            specs[chosen][axis := item.axis % len(shapes[chosen])] = dim
+            if source.preprocessor is not None:  # a Hugging Face model, whose masks follow their ids
+                for other in in_step_with(chosen, shapes) if axis else shapes:
+                    specs[other].setdefault(axis, dim)
     supply = iter(specs.values())
     return {name: part.build(supply) for name, part in source.samples.arguments.children.items() if [*part.paths()]}

@@ -46,6 +46,10 @@ def _model_class(config: PreTrainedConfig, wanted: str | None, trusted: bool) ->
         if not hasattr(getattr(transformers, wanted, None), "from_pretrained") or "Config" in wanted:
             raise UsageError(f"transformers has no model class {wanted!r}. Give one such as AutoModel.")
         return getattr(transformers, wanted)
+    if (
+        config.model_type == "timm_wrapper" and config.num_labels
+    ):  # its config names no class, and AutoModel has no head
+        return transformers.AutoModelForImageClassification
     own, remote = config.architectures or [], getattr(config, "auto_map", None) or {}
     names = [auto for auto, path in remote.items() if trusted and str(path).rpartition(".")[2] in own] + own
     return next((getattr(transformers, name) for name in names if hasattr(transformers, name)), transformers.AutoModel)

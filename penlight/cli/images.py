@@ -1,54 +1,23 @@
-"""Reads a folder of photos as the inputs of a model."""
+"""Photos as the inputs of a model that says nothing of how it wants them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import ImageOps
 
 from penlight.errors import UsageError
+from penlight.tasks.vision.photos import MODES, as_picture
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-
-
-def find_images(folder: Path) -> list[Path]:
-    """In subfolders too, without what macOS and editors leave there."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
-
-
-def open_image(path: Path, channels: int = 3) -> Image:
-    """Upright, in 8 bits, and on white where it is transparent."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise UsageError("Reading images needs Pillow. Install it with `pip install pillow`.") from None
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data and channels != 4:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert(_MODES[channels])
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"{path} cannot be read as an image ({error}). Remove it from the folder.") from error
+UNNORMALIZED = "Images were scaled to 0..1. If the model expects them normalized, add --mean and --std."
 
 
 def channel_values(text: str | None, default: float, channels: int, option: str) -> np.ndarray:
     try:
-        values = np.array([default] if text is None else re.split(r"[,;\s]+", text.strip("[]() ")), np.float32)
+        values = np.array([default] if text is None else re.split(r"[,;\s]+", text.strip("[]() ")), np.float64)
     except ValueError:
         values = np.array([])
     if len(values) not in (1, channels) or not np.isfinite(values).all() or (option == "--std" and not values.all()):
@@ -56,20 +25,19 @@ def channel_values(text: str | None, default: float, channels: int, option: str)
     return values
 
 
-def channel_axis(shape: tuple[int, ...]) -> int | None:
-    return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in _MODES), None)
+def channel_axis(shape: Sequence[int]) -> int | None:
+    return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in MODES), None)
 
 
-def as_input(path: Path, like: np.ndarray, mean: str | None, std: str | None) -> np.ndarray:
+def as_input(path: Path | str, shape: Sequence[int], dtype: str, mean: str | None, std: str | None) -> np.ndarray:
     """Scaled to cover the input and cut at the centre. Floats run from 0 to 1 before they are normalized."""
-    axis = channel_axis(like.shape) or 1
-    channels, (height, width) = like.shape[axis], like.shape[2:] if axis == 1 else like.shape[1:3]
-    image = open_image(path, channels)
-    from PIL import ImageOps
-
-    pixels = np.asarray(ImageOps.fit(image, (width, height))).reshape(1, height, width, channels)
-    if like.dtype.kind == "f":
-        pixels = (pixels / 255 - channel_values(mean, 0, channels, "--mean")) / channel_values(
-            std, 1, channels, "--std"
-        )
-    return np.moveaxis(pixels, 3, axis).astype(like.dtype)
+    if (axis := channel_axis(shape)) is None:
+        raise UsageError(f"{path} is a photo, but the input has the shape {list(shape)}. Give a .npy file.")
+    channels, (height, width) = shape[axis], shape[2:] if axis == 1 else shape[1:3]
+    pixels = np.asarray(ImageOps.fit(as_picture(path, channels), (width, height))).reshape(1, height, width, channels)
+    if "float" in dtype:
+        shift, spread = channel_values(mean, 0, channels, "--mean"), channel_values(std, 1, channels, "--std")
+        pixels, dtype = (pixels / 255 - shift) / spread, dtype.replace("bfloat16", "float32")
+    elif (mean, std) != (None, None):
+        raise UsageError(f"--mean and --std would have no effect: the input takes {dtype} pixels.")
+    return np.moveaxis(pixels, 3, axis).astype(dtype).repeat(shape[0], 0)

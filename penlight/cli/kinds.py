@@ -11,7 +11,7 @@ from penlight.errors import UsageError
 _HOW = (
     "Build the model in Python, load its weights there, and save it with\n"
     '  torch.export.save(torch.export.export(model.eval(), sample_args), "model.pt2")\n'
-    "Or give file.py:name, where name is the model or a function that returns it."
+    "Or give file.py:name, where name builds the model, and this file as --weights."
 )
 _FORMS = "SOURCE is a .pt2, TorchScript or StableHLO file, file.py:name, module:name, or a Hugging Face id or folder."
 _FILE_SUFFIXES = (".pt2", ".pt", ".pth", ".py", ".tflite", ".onnx", ".ckpt", ".bin", ".safetensors", ".pkl")
@@ -22,6 +22,11 @@ _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 def code_file(source: str) -> str | None:
     file = source.rpartition(":")[0]
     return file if file.endswith(".py") else None
+
+
+def torchvision_name(source: str) -> str | None:
+    found = re.fullmatch(r"torchvision[:/](\w+)", source)
+    return found[1] if found else None
 
 
 def _kind_of_file(source: str, path: Path) -> str:
@@ -56,20 +61,20 @@ def _kind_of_folder(source: str, path: Path) -> str:
         return "bundle"
     if not (path / "config.json").exists():
         raise UsageError(f"{source} has no config.json, so it is no Hugging Face folder. {_FORMS}")
-    if not any(path.glob("*.safetensors")):
-        pickled = any(file.suffix in (".bin", ".pt", ".pth") for file in path.iterdir())
-        problem = "has only pickled weights, which Penlight never loads" if pickled else "has no .safetensors weights"
-        raise UsageError(f"{source} {problem}. If you trust the model, save it again with save_pretrained. Or: {_HOW}")
+    if not any(file.suffix in (".safetensors", ".bin") for file in path.iterdir()):
+        raise UsageError(f"{source} has no weights beside its config. Save the model again with save_pretrained.")
     return "hub"
 
 
 def kind_of(source: str) -> str:
-    """One of pt2, torchscript, code, hub, tflite, bundle and stablehlo."""
+    """One of pt2, torchscript, code, hub, torchvision, tflite, bundle and stablehlo."""
     path = Path(source).expanduser()
     if source and path.is_dir():
         return _kind_of_folder(source, path)
     if path.is_file():
         return _kind_of_file(source, path)
+    if torchvision_name(source):
+        return "torchvision"
     if file := code_file(source):
         if not Path(file).expanduser().is_file():
             raise UsageError(f"{file} does not exist. {_FORMS}")

@@ -11,11 +11,21 @@ from typing import Any, NoReturn
 from penlight.cli.commands import llm
 from penlight.errors import UsageError
 from penlight.support.version import __version__
+from penlight.tasks.vision.settings import CHOICES
 
 _SOURCE_HELP = (
-    "a .pt2 file, file.py:name, package.module:name, or a Hugging Face id or folder. "
-    "The first three can run code, so use only ones that you trust"
+    "a Hugging Face or timm id or folder, torchvision:NAME, a bundle, or a StableHLO file. Or one of these, which can "
+    "run code, so use only those that you trust: a .pt2 or TorchScript file, file.py:name, package.module:name"
 )
+
+
+_TASK_CHOICES = {
+    "colors": "what the model takes (default: rgb)",
+    "activation": "what turns the model's scores into probabilities",
+    "box_format": "how the model spells a box",
+    "box_units": "what the model measures a box in",
+    "background": "which of a detector's classes stands for no object",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,6 +47,14 @@ def _number(kind: type, least: int, most: float = math.inf) -> Callable[[str], A
 
 
 _threads = _number(int, 1, 256)
+
+
+def _target(name: str) -> str:
+    from penlight.targets import all_targets
+
+    if name not in all_targets():
+        raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(all_targets())})")
+    return name
 
 
 def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
@@ -62,12 +80,17 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="take an input from a .npy file, or several from a .npz file",
+        help="take an input from a photo or a .npy file, or several from a .npz file",
     )
+    group.add_argument("--mean", metavar="R,G,B", help="subtracted from a photo, once it is scaled to 0..1")
+    group.add_argument("--std", metavar="R,G,B", help="the photo is then divided by it")
 
 
 def _add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCE_HELP)
+    parser.add_argument(
+        "--weights", metavar="FILE", help="safetensors or a state dict, for file.py:name or torchvision"
+    )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the code that comes with a Hugging Face model"
     )
@@ -86,10 +109,9 @@ def _add_source(parser: argparse.ArgumentParser) -> None:
     _add_inputs(parser)
 
 
-def _add_file(parser: argparse.ArgumentParser, signature: bool = True) -> None:
+def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL.tflite")
-    if signature:
-        parser.add_argument("--signature", help="which signature to call, if the file has several")
+    parser.add_argument("--signature", help="which signature to call, if the file has several")
 
 
 def _add_convert(commands: Any) -> None:
@@ -103,23 +125,26 @@ def _add_convert(commands: Any) -> None:
         metavar="[INPUT:]AXIS[=NAME][:MIN..MAX]",
         help="let an axis vary, as in 0=batch or input_ids:1=length:1..512. Without INPUT, of every input",
     )
-    parser.add_argument("--target", choices=("cpu", "gpu", "micro"), default="cpu")
+    parser.add_argument("--target", type=_target, help="where the file will run, such as gpu or micro (default: cpu)")
     parser.add_argument("--c-array", metavar="MODEL.c", help="with --target micro: also write C source and a header")
-    parser.add_argument("--state", choices=("variable", "explicit"), default="variable", help="how to keep buffers")
+    parser.add_argument("--state", choices=("variable", "explicit"), help="how to keep buffers (default: variable)")
     parser.add_argument("--enable-x64", action="store_true", help="narrow no int64 to int32")
     parser.add_argument("--unroll-rnn", action="store_true", help="write recurrent layers without a loop")
     parser.add_argument("--no-verify", action="store_true", help="skip the check against PyTorch")
     group = parser.add_argument_group("quantization")
-    group.add_argument("--quantize", metavar="SCHEME", help="a scheme's name, or a recipe's .json file")
+    group.add_argument("--quantize", metavar="SCHEME", help="a scheme's name, auto, or a recipe's .json file")
     group.add_argument("--integer-only", action="store_true", help="refuse to leave any op in float")
     group.add_argument("--calibration", metavar="DATA", help="a .npz file, a folder of images, or a text file")
-    group.add_argument(
-        "--calibration-limit", type=_number(int, 1), default=200, metavar="N", help="use at most N samples (200)"
-    )
+    group.add_argument("--calibration-limit", type=_number(int, 1), metavar="N", help="use at most N samples (200)")
     group.add_argument("--text-column", metavar="NAME", help="where the text is, in a .csv, .tsv or .jsonl file")
     group.add_argument("--encoding", help="of the text, if it is not UTF-8, UTF-16 or Windows-1252")
-    group.add_argument("--mean", metavar="R,G,B", help="subtracted from images, once they are scaled to 0..1")
-    group.add_argument("--std", metavar="R,G,B", help="images are then divided by it")
+    group = parser.add_argument_group("a file for an app, with preprocessing, postprocessing and labels inside")
+    group.add_argument("--task", choices=CHOICES["task"])
+    group.add_argument("--labels", metavar="FILE", help="the names of the classes, as text, CSV or JSON")
+    for name, summary in _TASK_CHOICES.items():
+        group.add_argument(f"--{name.replace('_', '-')}", choices=CHOICES[name], help=summary)
+    group.add_argument("--nms-iou", type=_number(float, 0, 1), metavar="IOU", help="1 turns suppression off (0.5)")
+    group.add_argument("--max-detections", type=_number(int, 1, 1000), metavar="N", help="rows in the output (100)")
     group = parser.add_argument_group("finding a fault")
     group.add_argument("--debug-dir", metavar="FOLDER", help="write the graph after each pass, and the time of each")
     group.add_argument("--repro-dir", metavar="FOLDER", help="on failure, write a report without weights or data")
@@ -127,7 +152,10 @@ def _add_convert(commands: Any) -> None:
 
 def _add_file_commands(commands: Any) -> None:
     parser = _command(commands, "inspect", "show what is in a .tflite file, and where it can run")
-    _add_file(parser, signature=False)
+    _add_file(parser)
+    parser.add_argument(
+        "--snippet", choices=("kotlin", "swift", "js", "python"), help="print the code that calls the file"
+    )
     parser.add_argument("--html", metavar="PAGE.html", help="also write one self-contained page with charts")
 
     parser = _command(commands, "verify", "check a .tflite file against the model that it came from")
@@ -142,6 +170,20 @@ def _add_file_commands(commands: Any) -> None:
     _add_inputs(parser)
     parser.add_argument("-o", "--output", metavar="OUTPUTS.npz", help="save the outputs")
     parser.add_argument("--threads", type=_threads, default=1)
+    parser.add_argument("--top", type=_number(int, 1), metavar="N", help="show the best N (5 of a classifier)")
+    parser.add_argument("--threshold", type=_number(float, 0, 1), help="the least score to show (0.5 for a detector)")
+    parser.add_argument("--draw", metavar="OUT.png", help="draw the labels, boxes or masks on the photo")
+
+    parser = _command(commands, "compare", "set two .tflite files side by side: size, latency and outputs")
+    parser.add_argument("first", metavar="A.tflite")
+    parser.add_argument("second", metavar="B.tflite")
+    parser.add_argument("--signature", help="which signature to call, if the files have several")
+    _add_inputs(parser)
+    parser.add_argument(
+        "--data", help="many inputs: a .npz file with samples along the first axis, or a folder of photos"
+    )
+    parser.add_argument("--limit", type=_number(int, 1), metavar="N", help="use at most N samples of --data (200)")
+    parser.add_argument("--threads", type=_threads, default=1)
 
     parser = _command(commands, "bench", "time a .tflite file on this machine")
     _add_file(parser)
@@ -153,6 +195,7 @@ def _add_file_commands(commands: Any) -> None:
         metavar="1,2,4",
         help="thread counts to compare",
     )
+    parser.add_argument("--profile", action="store_true", help="also give the time by op and by module")
     parser.add_argument("--runs", type=_number(int, 1, 10**6), help="timed calls (default: as many as fit in 2 s)")
     parser.add_argument("--warmup", type=_number(int, 0, 10**6), default=3, help="calls before the timed ones (3)")
 

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,12 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from penlight.cli import arrays
+from penlight.cli import arrays, images, kinds
 from penlight.cli.arrays import Given
+from penlight.cli.calibration import photo_as_input
+from penlight.cli.torchvision_models import load_torchvision, without_classifier
 from penlight.cli.user_code import Loaded, load_code
+from penlight.cli.weights import load_weights, read_weights
 from penlight.conversion.channel_last import to_channel_last_io
 from penlight.conversion.parity.eager import as_array, borrowed_modules, without_fast_path
 from penlight.converter.capture.dynamic import resized
@@ -29,6 +32,9 @@ from penlight.converter.capture.wrapper import owner_of, signature_of
 from penlight.errors import PenlightError, UsageError
 from penlight.runtime.structure import Structure
 from penlight.support.quiet import without_logs
+from penlight.tasks.vision.converting import task_network
+from penlight.tasks.vision.network import made_up_photos
+from penlight.tasks.vision.settings import EMBEDDING, Settings
 
 if TYPE_CHECKING:
     from penlight.cli.hub import Preprocessor
@@ -138,39 +144,92 @@ def _made_samples(function: Any, given: Sequence[Given], by_position: bool) -> S
     return Samples.of(signature, args, tensors)
 
 
+def in_step_with(name: str, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """The inputs of a Hugging Face model that must keep one input's shape, as a mask keeps that of its ids."""
+    same_side = (other for other in shapes if other.startswith("decoder_") == name.startswith("decoder_"))
+    return [other for other in same_side if shapes[other] == shapes[name]]
+
+
 def _with_given(samples: Samples, given: Sequence[Given], in_step: bool) -> None:
-    """With `in_step`, a new shape also holds for the inputs that had the same one, as a mask has that of its ids."""
+    """With `in_step`, a new shape also holds for the inputs that had the same one."""
     own = dict(zip(samples.input_names(), samples.tensors, strict=True))
     named = arrays.by_name(given, list(own))
     for name, item in list(named.items()) if in_step else ():
-        for other, tensor in own.items():
-            same_side = other.startswith("decoder_") == name.startswith("decoder_")
-            if tensor.shape == own[name].shape and same_side:
-                named.setdefault(other, Given(other, item.shape))
+        for other in in_step_with(name, {key: tensor.shape for key, tensor in own.items()}):
+            named.setdefault(other, Given(other, item.shape))
     if in_step and named and (batch := next(iter(named.values())).shape[:1]):
         named |= {name: Given(name, (*batch, *x.shape[1:])) for name, x in own.items() if name not in named}
     samples.tensors = [_tensor(name, named[name], x, x.dtype) if name in named else x for name, x in own.items()]
+
+
+def load_source(
+    arguments: argparse.Namespace, kind: str, task: str | None = None
+) -> tuple[Loaded, Preprocessor | None]:
+    """The model is in eval mode."""
+    preprocessor = None
+    if kind == "hub":
+        from penlight.cli.hub import load_pretrained
+
+        loaded, preprocessor = load_pretrained(arguments.source, arguments.auto_class, arguments.trust_remote_code)
+    elif kind == "torchvision":
+        loaded = load_torchvision(str(kinds.torchvision_name(arguments.source)), arguments.weights)
+        if task == EMBEDDING:
+            without_classifier(loaded.model)
+    else:
+        weights = None if arguments.weights is None else read_weights(arguments.weights)
+        loaded = {"pt2": _load_program, "torchscript": _load_script, "code": load_code}[kind](arguments.source)
+        if weights is not None:
+            loaded = loaded._replace(notes=load_weights(loaded.model, weights, arguments.weights))
+    if not isinstance(loaded.model, ExportedProgram):
+        owner_of(loaded.model).eval()
+    elif loaded.args is None and loaded.model.example_inputs:
+        loaded = loaded._replace(args=loaded.model.example_inputs[0], kwargs=loaded.model.example_inputs[1])
+    return loaded, preprocessor
+
+
+def open_task(
+    arguments: argparse.Namespace, kind: str, settings: Settings, image: np.ndarray | None, dtype: str
+) -> Source:
+    """The model with all that a task's file has around it."""
+    loaded, _ = load_source(arguments, kind, settings.task)
+    network = task_network(loaded.model, settings, "cpu" if dtype == "uint8" else "gpu")
+    image = made_up_photos(*settings.size or ())[0].astype(dtype) if image is None else image
+    return Source(network, Samples.of(signature_of(network), [as_tensor(image)], {}), list(loaded.notes))
+
+
+def _with_photos(
+    arguments: argparse.Namespace,
+    given: Sequence[Given],
+    likes: Mapping[str, np.ndarray],
+    preprocessor: Preprocessor | None,
+) -> Iterator[Given]:
+    """A photo becomes an array like the input of its name, or like the first image."""
+    pictures = [like for like in likes.values() if images.channel_axis(like.shape)]
+    for item in given:
+        if item.photo is not None:
+            if (like := likes.get(str(item.name), pictures[0] if pictures else None)) is None:
+                raise UsageError(
+                    f"The model has no sample of an image to size {item.photo} by. Use --task, or a .npy file."
+                )
+            array = photo_as_input(
+                item.photo, like, arguments.mean, arguments.std, preprocessor and preprocessor.images
+            )
+            item = Given(item.name, like.shape, None, array.repeat(len(like), 0))
+        yield item
 
 
 def open_source(
     arguments: argparse.Namespace, kind: str, given: Sequence[Given], wanted: Sequence[Given] = ()
 ) -> Source:
     """`wanted` are the inputs of a file that the model is to be compared with."""
-    preprocessor = None
-    if kind == "hub":
-        from penlight.cli.hub import load_pretrained
-
-        loaded, preprocessor = load_pretrained(arguments.source, arguments.auto_class, arguments.trust_remote_code)
-    elif arguments.auto_class or arguments.trust_remote_code:
-        raise UsageError("--auto-class and --trust-remote-code are for Hugging Face models, and SOURCE is none.")
-    else:
-        loaded = {"pt2": _load_program, "torchscript": _load_script, "code": load_code}[kind](arguments.source)
-    model, args, kwargs, notes = loaded
+    (model, args, kwargs, notes, _), preprocessor = load_source(arguments, kind)
+    if any(item.photo for item in given):
+        tensors = flatten((args, kwargs), "inputs")[1]
+        likes = {str(item.name): np.empty(item.shape, item.dtype) for item in wanted} or {
+            str(n): as_array(x) for n, x in enumerate(tensors)
+        }
+        given = list(_with_photos(arguments, given, likes, preprocessor))
     module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else None
-    if module is None:
-        owner_of(model).eval()
-    elif args is None and model.example_inputs:
-        args, kwargs = model.example_inputs
     function = model if module is None else module
     if args is None:
         samples = _made_samples(function, given or wanted, by_position=not given)

@@ -21,7 +21,7 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _UNMARKED = ["utf_16_le", "utf_16_be"]
 _USUAL_COLUMNS = ("text", "sentence", "content", "prompt", "question", "review", "body")
 _DOCUMENTS = (b"PK\x03\x04", b"%PDF", b"{\\rtf", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")
-_TITLE_ROWS = 20
+TITLE_ROWS = 20
 
 
 def _decode(content: bytes, path: str, encoding: str | None) -> str:
@@ -59,39 +59,43 @@ def _no_column(path: str, names: Sequence[str], wanted: str | None) -> UsageErro
     return UsageError(f"{path} {problem}. Choose one with --text-column. Its first row has: {shown}.")
 
 
-def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+def rows(text: str, delimiter: str) -> Iterator[list[str]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     return (row for row in reader if any(cell.strip() for cell in row))
 
 
+def delimiters_of(text: str) -> tuple[str, str]:
+    """The separators that a table may have, and the table without the line in which Excel declares one."""
+    declared = re.match(r'"?sep=(.)"?\n', text)
+    return (declared[1], text[declared.end() :]) if declared else ("\t,;|", text)
+
+
 def _from_table(text: str, path: str, wanted: str | None) -> list[str]:
-    delimiters = "\t,;|"
-    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own header
-        delimiters, text = declared[1], text[declared.end() :]
+    delimiters, text = delimiters_of(text)
     headers = [
         (place, -len(row), delimiter, column)
         for delimiter in delimiters
-        for place, row in zip(range(_TITLE_ROWS), _rows(text, delimiter), strict=False)
+        for place, row in zip(range(TITLE_ROWS), rows(text, delimiter), strict=False)
         if (column := _column(row, wanted)) is not None
     ]
     if not headers:
-        rows = max(
-            ([*_rows(text, delimiter)] for delimiter in delimiters), key=lambda found: min(map(len, found), default=0)
+        found = max(
+            ([*rows(text, delimiter)] for delimiter in delimiters), key=lambda table: min(map(len, table), default=0)
         )
-        if wanted or (rows and min(map(len, rows)) > 1):
-            raise _no_column(path, rows[0] if rows else [], wanted)
-        return [row[0] for row in rows]
+        if wanted or (found and min(map(len, found)) > 1):
+            raise _no_column(path, found[0] if found else [], wanted)
+        return [row[0] for row in found]
     place, width, delimiter, column = min(headers)
-    header, *rows = [*_rows(text, delimiter)][place:]
-    if rows and rows[-1][-1].endswith("\n") and not text.rstrip().endswith('"'):
+    header, *body = [*rows(text, delimiter)][place:]
+    if body and body[-1][-1].endswith("\n") and not text.rstrip().endswith('"'):
         raise csv.Error("it ends inside a cell")
     if width == -1:
-        return [delimiter.join(row) for row in rows if row != header]
-    if wide := [row for row in rows if any(cell.strip() for cell in row[len(header) :])]:
+        return [delimiter.join(row) for row in body if row != header]
+    if wide := [row for row in body if any(cell.strip() for cell in row[len(header) :])]:
         raise UsageError(
             f"A row of {path} has more cells than its header: {delimiter.join(wide[0])[:80]!r}. Quote them."
         )
-    return [row[column] for row in rows if len(row) > column and row != header]
+    return [row[column] for row in body if len(row) > column and row != header]
 
 
 def _json_values(text: str, path: str) -> Iterator[Any]:
@@ -117,12 +121,16 @@ def _from_json(text: str, path: str, wanted: str | None) -> Iterator[str]:
         yield value or ""
 
 
-def read_texts(path: str, column: str | None = None, encoding: str | None = None) -> list[str]:
-    """Each line of a text file, or one column of a table or of JSON records. Empty ones are left out."""
+def read_text(path: str, encoding: str | None) -> str:
     file = existing_file(path, "a text file")
     if file.stat().st_size > MOST_BYTES:
         raise UsageError(f"{path} is larger than {MOST_BYTES >> 20} MiB. A few hundred of its lines are enough.")
-    text, suffix = _decode(file.read_bytes(), path, encoding), Path(path).suffix.lower()
+    return _decode(file.read_bytes(), path, encoding)
+
+
+def read_texts(path: str, column: str | None = None, encoding: str | None = None) -> list[str]:
+    """Each line of a text file, or one column of a table or of JSON records. Empty ones are left out."""
+    text, suffix = read_text(path, encoding), Path(path).suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson"):
         found = list(_from_json(text, path, column))
     elif suffix in (".csv", ".tsv") or column is not None:

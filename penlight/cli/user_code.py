@@ -13,7 +13,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ class Loaded(NamedTuple):
     args: Any = None
     kwargs: Any = None
     notes: tuple[str, ...] = ()
+    defaults: Mapping[str, object] = MappingProxyType({})
+    """For the settings of a task."""
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from penlight.flatbuffer import memory
 from penlight.flatbuffer.names import text, type_name
-from penlight.flatbuffer.reader import open_root, refusing_damage
+from penlight.flatbuffer.reader import ATTACHMENT_PREFIX, open_root, refusing_damage
 from penlight.flatbuffer.soundness import is_constant, is_quantized, read_sound_model
+from penlight.flatbuffer.standard_metadata import Document, normalization, properties, read_standard_metadata
 from penlight.flatbuffer.writer import buffer_size
 from penlight.inspection import targets
 from penlight.runtime import interface
@@ -70,12 +71,29 @@ def _signatures(model: schema.ModelT, label: str) -> Iterator[dict[str, Any]]:
         yield described
 
 
+def _standard_metadata(storage: Storage) -> dict[str, Any] | None:
+    if (metadata := read_standard_metadata(storage.content, storage.label)) is None:
+        return None
+
+    def described(tensor: Document) -> dict[str, Any]:
+        found = {key: tensor.get(key, "") for key in ("name", "description")}
+        return found | {
+            "content": properties(tensor),
+            "normalization": normalization(tensor),
+            "labels": metadata.labels(tensor),
+        }
+
+    about = {key: metadata.document.get(key, "") for key in ("name", "description", "version", "author", "license")}
+    tensors = {role: [*map(described, metadata.tensors(role))] for role in ("inputs", "outputs")}
+    return about | tensors | {"files": {name: len(content) for name, content in metadata.files.items()}}
+
+
 def _storage_form(tensor: schema.TensorT) -> str:
     found = tensor.quantization
     scales = (
         "by block" if found and found.details else "by channel" if is_quantized(tensor) and len(found.scale) > 1 else ""
     )
-    return " ".join(filter(None, ["sparse" * (tensor.sparsity is not None), type_name(tensor), scales]))
+    return " ".join(filter(None, ["" if tensor.sparsity is None else "sparse", type_name(tensor), scales]))
 
 
 def _bytes(model: schema.ModelT, size: int) -> dict[str, Any]:
@@ -151,7 +169,8 @@ def summarize(path: str | os.PathLike[str]) -> dict[str, Any]:
             "file": str(path),
             "size_bytes": size,
             "description": text(model.description),
-            "metadata": [text(entry.name) for entry in model.metadata],
+            "metadata": [name for m in model.metadata if not (name := text(m.name)).startswith(ATTACHMENT_PREFIX)],
+            "standard_metadata": _standard_metadata(storage),
             "signatures": list(_signatures(model, storage.label)),
             "ops": dict(ops.most_common()),
             "bytes": _bytes(model, size),

@@ -288,4 +288,4 @@ def test_a_terminal_shows_each_stage(cli):
                 shown += chunk
         assert json.load(process.stdout)["ok"]
 
-    assert b"Tracing the model" in shown and b"Checking the file against PyTorch" in shown
+    assert b"Tracing the model" in shown and b"Checking the file" in shown

@@ -119,11 +119,20 @@ def test_remote_code_runs_only_when_asked(cli, monkeypatch, tmp_path):
     assert cli.json("convert", "model", "--trust-remote-code", "-o", "m.tflite")["outputs"][0]["name"] == "logits"
 
 
-def test_pickled_weights_are_refused_and_missing_ones_are_told_of(cli):
+def test_pickled_weights_are_read_and_missing_or_unused_ones_are_told_of(cli):
     model = saved("BertForSequenceClassification")
     found = cli.json("convert", "model", "--auto-class", "AutoModelForQuestionAnswering", "-o", "m.tflite")
     os.remove("model/model.safetensors")
     torch.save(model.state_dict(), "model/pytorch_model.bin")
 
     assert "They are random" in found["notes"][0]
-    assert "only pickled weights" in cli.refusal("convert", "model", "-o", "m.tflite")
+    assert "does not use: bert.pooler.dense.bias" in found["notes"][1]
+    assert not any("weights" in note for note in cli.json("convert", "model", "-o", "m.tflite")["notes"])
+
+
+def test_masks_follow_a_dynamic_axis_of_their_ids(cli):
+    saved("T5ForConditionalGeneration")
+
+    found = cli.json("convert", "model", "--dynamic", "input_ids:1=length:1..512", "-o", "m.tflite")
+
+    assert shapes(found) == {"input_ids": [1, "length"], "attention_mask": [1, "length"], "decoder_input_ids": [1, 16]}

@@ -6,10 +6,11 @@ import argparse
 import dataclasses
 import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from penlight.cli import arrays, kinds
+from penlight.cli import arrays, flags, kinds
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output, existing_file
 from penlight.errors import UsageError
@@ -23,19 +24,11 @@ if TYPE_CHECKING:
     from penlight.quantize import Recipe
     from penlight.runtime.edge_model import EdgeModel
 
-_DEFAULTS = {"target": "cpu", "state": "variable"} | dict.fromkeys(
-    ("shape", "input", "dynamic", "channels_last", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir")
-)
-_STILL_APPLY = {
-    "tflite": (),
-    "bundle": ("shape", "input"),
-    "stablehlo": ("shape", "input", "target", "enable_x64", "debug_dir"),
-}
-"""For the sources that are lowered already."""
+_OPTIONS = ("target", "state", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir", "rtol", "atol")
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe | None:
-    from penlight.recipe import SCHEMES, Recipe
+    from penlight.recipe import AUTO, SCHEMES, Recipe
 
     if arguments.quantize is None:
         if arguments.calibration is not None or arguments.integer_only:
@@ -43,10 +36,12 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
         return None
     if arguments.quantize.endswith(".json"):
         recipe = Recipe.load(existing_file(arguments.quantize, "a recipe"))
-    elif arguments.quantize in SCHEMES:
+    elif arguments.quantize in (*SCHEMES, AUTO):
         recipe = Recipe(arguments.quantize)
     else:
-        raise UsageError(f"--quantize takes {', '.join(SCHEMES)} or a recipe's .json file, not {arguments.quantize!r}.")
+        raise UsageError(
+            f"--quantize takes {', '.join(SCHEMES)}, auto or a recipe's .json, not {arguments.quantize!r}."
+        )
     if recipe.is_static and arguments.calibration is None:
         raise UsageError(
             f"{recipe.scheme} measures the range of every activation, so it needs --calibration with real inputs. "
@@ -55,8 +50,39 @@ def _recipe(arguments: argparse.Namespace) -> Recipe | None:
     return dataclasses.replace(recipe, integer_only=True) if arguments.integer_only else recipe
 
 
+def _options(arguments: argparse.Namespace, names: Sequence[str] = _OPTIONS) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in flags.given(arguments, names)}
+
+
+def _for_task(
+    arguments: argparse.Namespace, kind: str, recipe: Recipe | None, data: Data | None
+) -> tuple[EdgeModel, list[str]]:
+    from penlight.cli import calibration, task_options
+    from penlight.tf_integration import client
+
+    settings, given = task_options.given_settings(arguments), arrays.given_inputs((), arguments.input)
+    if data is not None and not data.images:
+        raise UsageError("With --task, --calibration takes a folder of photos.")
+    client.start()
+    progress.announce(f"Loading {arguments.source}")
+    import penlight
+    from penlight.cli import sources
+
+    loaded, _ = sources.load_source(arguments, kind, settings.task)
+    edge = penlight.convert_task(
+        loaded.model,
+        **task_options.with_defaults(settings, loaded),
+        sample=given[0].photo if given else None,
+        quantize=recipe,
+        calibration=data and calibration.spread(data.images, arguments.calibration_limit or calibration.USUAL_LIMIT),
+        verify=not arguments.no_verify,
+        **_options(arguments),
+    )
+    return edge, list(loaded.notes)
+
+
 def _from_model(
-    arguments: argparse.Namespace, kind: str, recipe: Recipe | None, data: Any
+    arguments: argparse.Namespace, kind: str, recipe: Recipe | None, data: Data | None
 ) -> tuple[EdgeModel, list[str]]:
     from penlight.cli.dynamic import parse_dynamic
     from penlight.tf_integration import client
@@ -72,7 +98,6 @@ def _from_model(
     if arguments.channels_last:
         source, moved = sources.channels_last(source, arguments.channels_last)
         samples = samples and calibration.with_channels_last(samples, moved)
-    names = ("target", "state", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir", "rtol", "atol")
     edge = penlight.convert(
         source.model,
         *source.arguments(),
@@ -80,7 +105,7 @@ def _from_model(
         quantize=recipe,
         calibration=samples,
         verify=not arguments.no_verify,
-        **{name: getattr(arguments, name) for name in names},
+        **_options(arguments),
     )
     return edge, source.notes
 
@@ -90,25 +115,22 @@ def _from_file(
 ) -> tuple[EdgeModel, list[str]]:
     """A module, a bundle or a .tflite file, which has its shapes already."""
     import penlight
-    from penlight.cli import calibration, calls
+    from penlight.cli import calibration
 
-    changed = [
-        name for name, default in _DEFAULTS.items() if getattr(arguments, name) not in (default, None, [], False)
-    ]
-    if refused := [name for name in changed if name not in _STILL_APPLY[kind]]:
-        raise UsageError(f"{arguments.source} is lowered already, so --{refused[0].replace('_', '-')} cannot apply.")
+    if flags.has_photo(arguments):
+        raise UsageError(f"{arguments.source} is lowered already. Give its --input as a .npy file.")
     verify = not arguments.no_verify
     if kind == "tflite":
         if recipe is None and arguments.c_array is None:
             raise UsageError(f"{arguments.source} is converted already. Add --quantize or --c-array, or give a model.")
         read_sound_model(Storage.of_path(arguments.source).content, arguments.source)
         edge = penlight.load(arguments.source)
-        samples = data and calibration.samples_for(data, calls.example_inputs(edge), arguments, None)
+        samples = data and calibration.samples_for_file(data, edge, arguments)
         return (edge if recipe is None else penlight.quantize_file(edge, recipe, samples, verify=verify)), []
     if kind == "bundle":
         lowered = penlight.MlirLowered.load(arguments.source)
     else:
-        options = {name: getattr(arguments, name) for name in ("target", "enable_x64", "debug_dir")}
+        options = _options(arguments, ("target", "enable_x64", "debug_dir"))
         lowered = penlight.MlirLowered.from_stablehlo(Path(arguments.source), **options)
     inputs = {v.input_spec.name: v for v in lowered.input_signature if v.input_spec and v.input_spec.is_user_input}
     dtypes = {name: str(v.dtype).removeprefix("torch.") for name, v in inputs.items()}
@@ -134,7 +156,7 @@ def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcom
     for role, infos in (("inputs", interface.inputs), ("outputs", interface.outputs)):
         data[role] = [{"name": info.name, "dtype": info.dtype, "shape": [*map(_show, info.shape)]} for info in infos]
         shown = [f"{end['name']}: {wording.tensor_type(end)}" for end in data[role]]
-        rows.append((role, ", ".join(shown[:6]) + f" and {len(shown) - 6} more" * (len(shown) > 6)))
+        rows.append((role, ", ".join(shown if len(shown) <= 6 else [*shown[:6], f"and {len(shown) - 6} more"])))
     data["parity"] = parity = report.parity and {
         key: getattr(report.parity, key) for key in ("max_error", "relative_error")
     }
@@ -143,6 +165,8 @@ def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcom
     if quantized := report.quantization:
         data["quantization"] = {"scheme": quantized.recipe.scheme, "cosine": quantized.cosine}
         data["quantization"] |= {"float_ops": quantized.float_ops, "float_size_bytes": quantized.float_size_bytes}
+        data["quantization"] |= {"latency_ms": quantized.latency_ms, "float_latency_ms": quantized.float_latency_ms}
+        data["quantization"]["trials"] = [dataclasses.asdict(trial) for trial in quantized.trials]
         rows += quantized.rows()
     data |= {"seconds": {**report.timings, "total": seconds}, "notes": report.notes}
     return Outcome(data, [table([*rows, ("time", f"{seconds:.1f} s"), *(("note", note) for note in report.notes)])])
@@ -158,21 +182,23 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
     start, kind = time.perf_counter(), kinds.kind_of(arguments.source)
     read = [arguments.source, kinds.code_file(arguments.source), arguments.calibration, arguments.quantize]
+    read += [arguments.labels, arguments.weights]
     check_output(arguments.output, *read, *(arrays.split_name(text)[1] for text in arguments.input))
     if arguments.c_array is not None:
         if arguments.target != "micro" and kind not in ("tflite", "bundle"):
             raise UsageError("--c-array goes with --target micro.")
         check_output(arguments.c_array, *read)
         c_paths(arguments.c_array)
-    recipe = _recipe(arguments)
+    recipe, idle = _recipe(arguments), flags.check_convert(arguments, kind)
+    convert = _for_task if arguments.task else _from_model if kind in flags.MODELS else _from_file
     with working("Reading the inputs"), warnings.catch_warnings(record=True) as caught:
         data = None if arguments.calibration is None else read_calibration(arguments)
-        edge, notes = (_from_file if kind in _STILL_APPLY else _from_model)(arguments, kind, recipe, data)
+        edge, notes = convert(arguments, kind, recipe, data)
         progress.announce(f"Writing {arguments.output}")
         written: dict[str, Any] = {"output": arguments.output}
         edge.export(arguments.output)
         if arguments.c_array is not None:
             written |= {"c_array": arguments.c_array, "arena_bytes": export_c(edge, arguments.c_array)}
     warned = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    edge.report.notes = list(dict.fromkeys([*notes, *(data.notes if data else ()), *edge.report.notes, *warned]))
+    edge.report.notes = list(dict.fromkeys([*idle, *notes, *(data.notes if data else ()), *edge.report.notes, *warned]))
     return _outcome(edge, written, time.perf_counter() - start)

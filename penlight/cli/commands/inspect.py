@@ -3,18 +3,54 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from penlight.cli import flags
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output, existing_file
+from penlight.errors import UsageError
 from penlight.flatbuffer.reader import refusing_damage
+from penlight.flatbuffer.soundness import read_sound_model
 from penlight.inspection import wording
-from penlight.inspection.summary import summarize
+from penlight.inspection.snippets import snippet
+from penlight.inspection.summary import entries, summarize
+from penlight.runtime.interface import DEFAULT_SIGNATURE
+from penlight.runtime.storage import Storage
 from penlight.support.files import atomic_file
 
 _SHOWN = 5
 _ENDS_SHOWN = 12
+
+
+def _metadata_rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "metadata", ", ".join(filter(None, map(found.get, ("name", "description", "version", "author", "license"))))
+    for role, tensor in [*(("  input", x) for x in found["inputs"]), *(("  output", x) for x in found["outputs"])]:
+        yield role, f"{tensor['name']}: {tensor['description']}"
+        if numbers := tensor["normalization"]:
+            yield (
+                "",
+                "normalized by " + " and ".join(f"{k} {', '.join(f'{x:g}' for x in v)}" for k, v in numbers.items()),
+            )
+        if labels := tensor["labels"]:
+            yield "", f"{len(labels)} labels: {'; '.join(labels[:_SHOWN])}{'; ...' if len(labels) > _SHOWN else ''}"
+    if found["files"]:
+        yield "  files", ", ".join(f"{name} ({wording.size(size)})" for name, size in found["files"].items())
+
+
+def _snippet(arguments: argparse.Namespace) -> Outcome:
+    flags.refuse(arguments, ["html"], "--snippet prints only code")
+    named = {
+        entry.name: entry
+        for entry in entries(read_sound_model(Storage.of_path(arguments.model).content, arguments.model))
+    }
+    name = arguments.signature or (next(iter(named)) if len(named) == 1 else DEFAULT_SIGNATURE)
+    if name not in named:
+        raise UsageError(f"Choose a signature of {arguments.model} with --signature, from: {', '.join(named)}.")
+    file = os.path.expanduser(arguments.model) if arguments.snippet == "python" else os.path.basename(arguments.model)
+    code = snippet(arguments.snippet, file, named[name])
+    return Outcome({"language": arguments.snippet, "code": code}, [code])
 
 
 def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -27,6 +63,8 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield from ((role, f"{end['name']}: {wording.tensor_type(end)}") for end in ends[:_ENDS_SHOWN])
             if len(ends) > _ENDS_SHOWN:
                 yield role, f"and {len(ends) - _ENDS_SHOWN} more"
+    if found["standard_metadata"] is not None:
+        yield from _metadata_rows(found["standard_metadata"])
     yield "ops", f"{sum(found['ops'].values())}: {wording.counts(found['ops'])}"
     for place, (kind, count) in enumerate(found["bytes"]["by_kind"].items()):
         yield "" if place else "bytes", f"{wording.size(count):>9} {count / total:6.1%}  {kind}"
@@ -51,6 +89,9 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     existing_file(arguments.model, "a .tflite file")
+    if arguments.snippet is not None:
+        return _snippet(arguments)
+    flags.refuse(arguments, ["signature"], "it goes with --snippet")
     if arguments.html is not None:
         check_output(arguments.html, arguments.model)
     with working(f"Reading {arguments.model}"):

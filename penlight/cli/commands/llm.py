@@ -15,6 +15,7 @@ from penlight.errors import InputError, UsageError
 from penlight.llm.folder import BUNDLE, MODEL
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_GREEDY = {"top_k": None, "top_p": 1.0, "seed": None}
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop")
 
 
@@ -83,6 +84,9 @@ def _export(arguments: argparse.Namespace) -> output.Outcome:
 
 def _reply(model: llm.LanguageModel, prompt: Any, arguments: argparse.Namespace, chat: bool | None = None) -> Any:
     """Streams the reply, unless it is wanted as JSON."""
+    chosen = [name for name, usual in _GREEDY.items() if getattr(arguments, name) != usual]
+    if chosen and not arguments.temperature:
+        _note(f"--{chosen[0].replace('_', '-')} has no effect at a --temperature of 0, which is greedy.")
     generation = model.generate(prompt, chat=chat, **{name: getattr(arguments, name) for name in _SAMPLING})
     if not arguments.json:
         for piece in generation:

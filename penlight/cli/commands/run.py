@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import zipfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from penlight.cli import arrays, calls
+from penlight.cli import arrays, calls, flags, images, predictions
 from penlight.cli.output import Outcome, table, working
 from penlight.cli.paths import check_output
 from penlight.support.files import atomic_file
+from penlight.tasks.vision.photos import as_picture
 
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_FOR_CATEGORIES = ("top", "threshold", "draw")
 _VALUES_IN_JSON = 4096
 _VALUES_SHOWN = 6
 
@@ -48,19 +53,41 @@ def _save(path: str, outputs: dict[str, np.ndarray]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if arguments.output is not None:
-        check_output(arguments.output, arguments.model, *(arrays.split_name(text)[1] for text in arguments.input))
+    for path in filter(None, (arguments.output, arguments.draw)):
+        check_output(path, arguments.model, *(arrays.split_name(text)[1] for text in arguments.input))
+    if arguments.draw is not None:
+        predictions.format_of(arguments.draw)
+    if not flags.has_photo(arguments):
+        flags.refuse(arguments, ("mean", "std", *_FOR_CATEGORIES), "it needs a photo as --input")
     with working(f"Running {arguments.model}"):
         given = arrays.given_inputs(arguments.shape, arguments.input)
         signature = calls.open_signature(arguments.model, arguments.signature)
-        inputs, invented = calls.inputs_for(signature, given)
-        (outputs,) = calls.outputs_of(signature, inputs, arguments.threads)
+        inputs, invented = calls.inputs_for(signature, given, arguments.mean, arguments.std)
+        (outputs,) = calls.outputs_of(signature, [inputs], arguments.threads)
     described = {name: _describe(array) for name, array in outputs.items()}
+    data = {"signature": signature.interface.name, "made_up": invented, "outputs": described}
     header = ("output", "type", "min", "mean", "max", "max at", "values")
-    summary = [table((_row(name, outputs[name], found) for name, found in described.items()), header, (2, 3, 4))]
+    summary: list[Table | str] = [
+        table((_row(name, outputs[name], x) for name, x in described.items()), header, (2, 3, 4))
+    ]
+    picture = next((as_picture(item.photo) for item in given if item.photo), None)
+    seen = (
+        picture
+        and signature.photos
+        and signature.photos.read(outputs, picture.size, arguments.top, arguments.threshold)
+    )
+    if picture and seen and seen.embedding is None:
+        data, summary = data | predictions.as_json(seen), [predictions.as_table(seen)]
+        if arguments.draw is not None:
+            predictions.draw(seen, picture, arguments.draw)
+            summary.append(f"Wrote {arguments.draw}")
+    else:
+        flags.refuse(arguments, _FOR_CATEGORIES, f"the metadata of {arguments.model} describes no classes. See --task")
+    if picture and signature.photos is None and not flags.given(arguments, ("mean", "std")):
+        summary += [images.UNNORMALIZED] if all(info.dtype != "uint8" for info in signature.interface.inputs) else []
     if invented:
         summary.append(f"Made-up inputs: {', '.join(invented)}. Give real ones with --input.")
     if arguments.output is not None:
         _save(arguments.output, outputs)
         summary.append(f"Wrote {arguments.output}")
-    return Outcome({"signature": signature.interface.name, "made_up": invented, "outputs": described}, summary)
+    return Outcome(data, summary)

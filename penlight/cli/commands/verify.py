@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from penlight.cli import arrays, calls, kinds
+from penlight.cli import arrays, calls, flags, kinds
 from penlight.cli.output import Outcome, table, working
 from penlight.errors import UsageError
 from penlight.runtime.interface import TensorInfo
 from penlight.runtime.measure import Tolerance, measure
 from penlight.runtime.report import Difference
+from penlight.runtime.storage import Storage
 from penlight.support import progress
+from penlight.tasks.vision.settings import Settings
 
 if TYPE_CHECKING:
     from penlight.cli.sources import Source
@@ -34,6 +36,13 @@ def _paired(ours: Sequence[str], theirs: Sequence[TensorInfo], what: str) -> lis
 
 def _source(arguments: argparse.Namespace, kind: str, signature: calls.Signature) -> Source:
     from penlight.cli import sources
+
+    content = Storage.of_path(signature.path).content
+    if (settings := Settings.of_file(content, signature.path)) is not None:
+        flags.refuse(arguments, ("channels_last", "shape", "mean", "std"), "the file's task has fixed that")
+        given = arrays.given_inputs((), arguments.input)
+        (image,) = calls.inputs_for(signature, given)[0].values() if given else [None]
+        return sources.open_task(arguments, kind, settings, image, signature.interface.inputs[0].dtype)
 
     def as_in_torch(shape: list[int]) -> tuple[int, ...]:
         moved = arguments.channels_last in ("inputs", "both") and len(shape) in sources.IMAGE_RANKS
@@ -55,16 +64,6 @@ def _run_pytorch(source: Source) -> dict[str, np.ndarray]:
     return dict(zip(output_names(structure), map(as_array, tensors), strict=True))
 
 
-def _cosine(expected: np.ndarray, actual: np.ndarray) -> float:
-    """For integers, the share of equal values."""
-    if expected.dtype.kind != "f":
-        return float((expected == actual).mean()) if expected.size else 1.0
-    finite = np.abs(expected) < 1e30
-    a, b = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    norms = np.linalg.norm(a) * np.linalg.norm(b)
-    return float(a @ b / norms) if norms else float(np.array_equal(a, b))
-
-
 def _compare(
     expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, least_cosine: float | None, **labels: Any
 ) -> tuple[Difference, float | None]:
@@ -73,7 +72,7 @@ def _compare(
     found = measure(expected, actual, tolerance, expected_from="PyTorch", actual_from="LiteRT", **labels)
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype) or not found.compared:
         return found, None
-    cosine = _cosine(expected, actual)
+    cosine = calls.cosine(expected, actual)
     if least_cosine is not None:
         problem = None if cosine >= least_cosine else f"the cosine is below {least_cosine}"
         found = dataclasses.replace(found, problem=problem)
@@ -87,8 +86,11 @@ def _rows(results: Sequence[tuple[Difference, float | None]]) -> Iterator[list[s
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if (kind := kinds.kind_of(arguments.source)) in ("tflite", "bundle", "stablehlo"):
+    if (kind := kinds.kind_of(arguments.source)) not in flags.MODELS:
         raise UsageError(f"{arguments.source} is no PyTorch model. Use `penlight verify MODEL.tflite SOURCE`.")
+    flags.check_source(arguments, kind)
+    if not flags.has_photo(arguments):
+        flags.refuse(arguments, ("mean", "std"), "it needs a photo as --input")
     with working(f"Reading {arguments.model}"):
         signature = calls.open_signature(arguments.model, arguments.signature)
         progress.announce(f"Loading {arguments.source}")
@@ -100,11 +102,13 @@ def run(arguments: argparse.Namespace) -> Outcome:
         samples, count = source.inputs(), CALLS_WITH_STATE if signature.stateful else 1
         pairs = zip(_paired(list(samples), interface.user_inputs, "inputs"), samples.values(), strict=True)
         inputs = {info.name: arrays.as_dtype(info.name, array, info.source_dtype) for info, array in pairs}
-        actual = calls.outputs_of(signature, calls.checked(signature, inputs), count=count)
+        actual = calls.outputs_of(signature, [calls.checked(signature, inputs)] * count)
         expected = [_run_pytorch(source) for _ in range(count)]
     tolerance = tolerance_of(source.float_types(), arguments.rtol, arguments.atol)
     by_cosine = signature.quantized and arguments.rtol is None and arguments.atol is None
-    least_cosine = arguments.min_cosine or (0.99 if by_cosine else None)
+    least_cosine = (0.99 if by_cosine else None) if arguments.min_cosine is None else arguments.min_cosine
+    if arguments.min_cosine is not None:
+        source.notes += flags.idle(arguments, ("rtol", "atol"), "--min-cosine decides")
     outputs = _paired(list(expected[0]), interface.outputs[: len([*interface.result.paths()])], "outputs")
     results = [
         _compare(wanted, got[o.name], tolerance, least_cosine, output=o.name, case=f"call {call}", random=o.random)

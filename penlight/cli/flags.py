@@ -1,0 +1,91 @@
+"""Which flags have an effect on which command lines. None may be ignored in silence."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+from penlight.cli import arrays
+from penlight.errors import UsageError
+from penlight.tasks.vision.photos import SUFFIXES
+from penlight.tasks.vision.settings import ONLY_FOR, TASKS
+
+MODELS = ("pt2", "torchscript", "code", "hub", "torchvision")
+"""The kinds of source that are still PyTorch."""
+TASK_SETTINGS = ("labels", "colors", "activation", "box_format", "box_units", "background", "nms_iou", "max_detections")
+_FOR_SOURCES = {
+    **dict.fromkeys(("auto_class", "trust_remote_code"), ("hub",)),
+    "weights": ("code", "torchvision", "torchscript"),
+    **dict.fromkeys(("task", "dynamic", "channels_last", "state", "unroll_rnn", "repro_dir"), MODELS),
+    **dict.fromkeys(("target", "enable_x64", "debug_dir"), (*MODELS, "stablehlo")),
+    **dict.fromkeys(("shape", "input"), (*MODELS, "stablehlo", "bundle")),
+}
+_NAMES = {
+    "hub": "Hugging Face models",
+    "code": "file.py:name",
+    "torchvision": "torchvision:NAME",
+    "torchscript": "TorchScript",
+}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    """A flag that was left out is None, False or empty."""
+    values = {name: getattr(arguments, name, None) for name in names}
+    return [name for name, value in values.items() if value is not None and value is not False and value != []]
+
+
+def refuse(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    if found := given(arguments, names):
+        raise UsageError(f"{flag(found[0])} would have no effect: {reason}.")
+
+
+def idle(arguments: argparse.Namespace, names: Iterable[str], reason: str) -> list[str]:
+    """Notes, for flags that do no harm."""
+    return [f"{flag(name)} has no effect: {reason}." for name in given(arguments, names)]
+
+
+def is_photo(path: str) -> bool:
+    return Path(path).suffix.lower() in SUFFIXES
+
+
+def has_photo(arguments: argparse.Namespace) -> bool:
+    return any(is_photo(arrays.split_name(text)[1]) for text in arguments.input)
+
+
+def check_source(arguments: argparse.Namespace, kind: str) -> None:
+    for name in given(arguments, _FOR_SOURCES):
+        if kind not in (kinds := _FOR_SOURCES[name]):
+            if set(MODELS) <= set(kinds):
+                raise UsageError(f"{arguments.source} is lowered already, so {flag(name)} cannot apply.")
+            raise UsageError(f"{flag(name)} is for {' and '.join(map(_NAMES.__getitem__, kinds))}, and SOURCE is none.")
+
+
+def check_convert(arguments: argparse.Namespace, kind: str) -> list[str]:
+    """Refuses the flags that would mislead, and returns notes on the other idle ones."""
+    check_source(arguments, kind)
+    data = Path(arguments.calibration or "").expanduser()
+    has_photos = bool(arguments.calibration) and data.is_dir()
+    has_text = bool(arguments.calibration) and not has_photos and data.suffix.lower() not in (".npz", ".npy")
+    if arguments.task is None:
+        refuse(arguments, TASK_SETTINGS, "it goes with --task")
+        if not has_photos and not has_photo(arguments):
+            refuse(arguments, ("mean", "std"), "there is no photo to prepare. To normalize inside the file, add --task")
+    else:
+        refuse(arguments, ("dynamic", "channels_last", "integer_only"), "--task fixes the file's inputs and outputs")
+        others = [name for name in TASK_SETTINGS if arguments.task not in ONLY_FOR.get(name, TASKS)]
+        refuse(arguments, others, f"it does not apply to {arguments.task}")
+    notes = []
+    if arguments.calibration is None:
+        notes += idle(arguments, ["calibration_limit"], "there is no --calibration")
+    if not has_text:
+        notes += idle(arguments, ["text_column", *([] if arguments.labels else ["encoding"])], "no text file is read")
+    if arguments.no_verify or kind == "tflite":
+        notes += idle(arguments, ("rtol", "atol"), "the file is not compared with a model")
+    if arguments.no_verify and arguments.quantize in ("fp16", "dynamic_int8", "weight_int8"):
+        notes += idle(arguments, ["calibration"], f"{arguments.quantize} only measures on it, which --no-verify skips")
+    return notes

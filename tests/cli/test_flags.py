@@ -1,0 +1,68 @@
+"""No flag of `convert` is ignored in silence, whatever the source."""
+
+import pytest
+
+from penlight import UsageError
+from penlight.cli import flags
+from penlight.cli.parser import build_parser
+
+MODELS = set(flags.MODELS)
+KINDS = MODELS | {"stablehlo", "bundle", "tflite"}
+DETECT = "--task object-detection"
+# Each flag, the sources on which it acts, and what else it needs.
+ACTS_ON = {
+    "--weights w": ({"code", "torchvision", "torchscript"}, ""),
+    "--trust-remote-code": ({"hub"}, ""),
+    "--auto-class A": ({"hub"}, ""),
+    **dict.fromkeys(("--channels-last", "--dynamic 0", "--state variable", "--unroll-rnn"), (MODELS, "")),
+    **dict.fromkeys(("--repro-dir r", DETECT), (MODELS, "")),
+    **dict.fromkeys(("--target cpu", "--enable-x64", "--debug-dir d"), (MODELS | {"stablehlo"}, "")),
+    **dict.fromkeys(("--shape 1", "--input x.npy", "--rtol 0", "--atol 0"), (KINDS - {"tflite"}, "")),
+    **dict.fromkeys(("--mean 0", "--std 1"), (KINDS, "--calibration .")),
+    **dict.fromkeys(("--calibration-limit 200", "--text-column t", "--encoding e"), (KINDS, "--calibration a.csv")),
+    **dict.fromkeys(("--labels l", "--colors rgb", "--activation none", "--box-format xyxy"), (MODELS, DETECT)),
+    **dict.fromkeys(("--box-units pixels", "--background none", "--nms-iou 1", "--max-detections 1"), (MODELS, DETECT)),
+    **dict.fromkeys(("--quantize int8", "--calibration c", "--integer-only", "--c-array m.c"), (KINDS, "")),
+    **dict.fromkeys(("--no-verify", "--json", "--traceback", "--output o"), (KINDS, "")),
+}
+
+
+def parsed(words):
+    return build_parser().parse_args(["convert", "source", "-o", "m", *words.split()])
+
+
+def complaints(words, kind):
+    try:
+        return " ".join(flags.check_convert(parsed(words), kind))
+    except UsageError as error:
+        return str(error)
+
+
+def test_every_flag_is_listed():
+    assert {flags.flag(name) for name in vars(parsed("")) if name not in ("source", "run")} == {
+        words.split()[0] for words in ACTS_ON
+    }
+
+
+@pytest.mark.parametrize("words", ACTS_ON)
+def test_a_flag_acts_or_is_told_of(words):
+    kinds, needs = ACTS_ON[words]
+
+    assert {kind for kind in KINDS if not complaints(f"{words} {needs}", kind)} == kinds
+    if needs:
+        assert all(words.split()[0] in complaints(words, kind) for kind in KINDS)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--dynamic 0 --task image-embedding",
+        "--labels l --task image-embedding",
+        "--nms-iou 1 --task image-classification",
+        "--rtol 1 --no-verify",
+        "--calibration c --quantize fp16 --no-verify",
+        "--mean 0 --calibration c.npz",
+    ],
+)
+def test_a_flag_that_another_makes_idle_is_told_of(words):
+    assert words.split()[0] in complaints(words, "hub")
