@@ -152,7 +152,7 @@ class _Placer:
         neighbours: dict[Step, list[Step]] = defaultdict(list)
         for step in steps:
             for producer in map(self.graph.producer.get, _variables(self.graph, step)):
-                if producer in steps:
+                if producer is not None and producer in steps:
                     neighbours[step].append(producer)
                     neighbours[producer].append(step)
         seen: set[Step] = set()

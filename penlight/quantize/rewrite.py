@@ -140,10 +140,9 @@ class Rewriter:
         integer_ends = self.recipe.integer_io and graph in self.network.entries.values()
         end_bits = ACTIVATION_BITS.get(self.recipe.scheme, 0)
         for tensor in graph.floats(graph.inputs) if integer_ends else ():
-            grid = self.grid(graph, tensor, end_bits)
-            signed = integers.define(tensor, grid)
+            signed = integers.define(tensor, self.grid(graph, tensor, end_bits))
             if self.recipe.io == "uint8":
-                self._move_end(editor, "inputs", tensor, unsigned := _unsigned(editor, tensor, grid))
+                self._move_end(editor, "inputs", tensor, unsigned := _unsigned(editor, tensor, integers.native[tensor]))
                 editor.emit("QUANTIZE", [unsigned], signed, version=2)
             else:
                 self._move_end(editor, "inputs", tensor, signed)

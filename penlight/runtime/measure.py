@@ -59,9 +59,10 @@ def measure(
     expected: np.ndarray,
     actual: np.ndarray,
     tolerance: Tolerance,
+    spread: np.ndarray | None = None,
+    /,
     *,
     random: bool = False,
-    spread: np.ndarray | None = None,
     **labels: str,
 ) -> Difference:
     """`spread` is how far each expected value is known to move by itself. A difference of that order is left out."""
@@ -77,7 +78,7 @@ def measure(
         return result(np.inf, 0, 0, f"shape {list(actual.shape)}, expected {list(expected.shape)}")
     if random:
         return result(0, 0, 0, None)
-    if spread is not None and not (plain := measure(expected, actual, tolerance, **labels)).ok:
+    if spread is not None and not (plain := measure(expected, actual, tolerance, random=False, **labels)).ok:
         gaps = distances(expected, actual)
         explained = (spread > 0) & ((gaps <= _NOISE_MARGIN * spread) | (spread > max(plain.allowed, tolerance.atol)))
         unsettled, actual = int((explained & (gaps > plain.allowed)).sum()), np.where(explained, expected, actual)

@@ -101,11 +101,21 @@ def without_overflow(formula: Formula) -> Formula:
         return [name, *operands]
     top, divisor = operands
     terms = top[1:] if isinstance(top, list) and top[0] == "+" else [top]
+    if name == "%" and isinstance(divisor, int) and 0 < divisor < 1 << 15:
+        terms = [_reduced_product(term, divisor) for term in terms]
+        operands = [["+", *terms] if len(terms) > 1 else terms[0], divisor]
     parts = [_divided_product(term, divisor) for term in terms]
     if not any(parts):
         return [name, *operands]
     rest = [name, ["+", *(part[1] if part else term for part, term in zip(parts, terms, strict=True))], divisor]
     return rest if name == "%" else ["+", *(part[0] for part in parts if part), rest]
+
+
+def _reduced_product(term: Formula, divisor: int) -> Formula:
+    """A product of sizes with the same remainder."""
+    if not isinstance(term, list) or term[0] != "*" or sum(not isinstance(n, int) for n in term[1:]) < 2:
+        return term
+    return functools.reduce(lambda a, b: ["%", ["*", a, b], divisor], (["%", n, divisor] for n in term[1:]))
 
 
 def _divided_product(term: Formula, divisor: Formula) -> tuple[Formula, Formula] | None:

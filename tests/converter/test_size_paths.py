@@ -162,3 +162,24 @@ def test_filling_rows_is_one_concatenation():
 
     assert report.size_bytes < 40_000
     assert report.op_counts["CONCATENATION"] <= 13
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample_size", [4, 6])
+def test_a_sample_whose_slice_is_empty_or_one_row_fixes_nothing(sample_size):
+    edge = penlight.convert(lambda x: x[5:] * 2, torch.randn(sample_size, 2), dynamic_shapes=LENGTH)
+    assert [len(edge(torch.ones(n, 2))) for n in (1, 5, 6, 12)] == [0, 0, 1, 7]
+
+
+@pytest.mark.slow
+def test_sizes_as_numbers_may_pass_int32():
+    def numbers(x):
+        n = x.shape[0]
+        return x.new_full((2,), n * n, dtype=torch.long), torch.arange(3) * (n * 40000), x[: n**2 % 5 + 2]
+
+    edge = penlight.convert(numbers, torch.randn(12), dynamic_shapes=({0: Dim.AUTO},))
+    assert_parity(edge, numbers, (torch.randn(100_003),))
+
+
+def test_softmax_of_an_empty_selection():
+    assert check(lambda x: x[x > 0].softmax(0), torch.rand(4))(-torch.ones(4)).shape == (0,)

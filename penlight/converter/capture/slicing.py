@@ -63,6 +63,14 @@ def _place(bound: Size, size: Size) -> Size:
     return torch.sym_min(torch.sym_max(bound + is_negative * size, 0), size)
 
 
+def _is_one_row(size: Size, part: slice, step: int) -> bool:
+    """Whether it takes at most one row however long the axis is, as `x[-1:]` and `x[i : i + 1]` do."""
+    bounds = (0 if part.start is None else part.start, size if part.stop is None else part.stop)
+    start, end = (expression_of(n) + (expression_of(size) if (_traced_value(n) or 0) < 0 else 0) for n in bounds)
+    length = dims.tidy(end - start)
+    return not dims.is_symbolic(length) and length <= step
+
+
 def _exact_slice(x: torch.Tensor, axis: int, part: slice) -> torch.Tensor | None:
     """None where torch's own reading serves."""
     size, step = x.shape[axis], 1 if part.step is None else part.step
@@ -71,8 +79,7 @@ def _exact_slice(x: torch.Tensor, axis: int, part: slice) -> torch.Tensor | None
         return None
     if not any(dims.symbols(expression_of(n)) for n in (size, *given)):
         return None
-    traced = range(_traced_value(size) or 0)[_traced_value(part.start) : _traced_value(part.stop) : step]
-    if len(traced) <= 1:  # it may broadcast, for which torch must know its length
+    if _is_one_row(size, part, step):  # it may broadcast, for which torch must know its length
         return None
     start = 0 if part.start is None else _place(part.start, size)
     end = size if part.stop is None else _place(part.stop, size)
@@ -110,8 +117,8 @@ def _max_pool1d(
 ) -> torch.Tensor:
     """As a pooling of images: torch's own fixes the length."""
     settings = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
-    pairs = [(first, n[0] if isinstance(n, Sequence) else n) for first, n in settings]
-    return torch.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)  # type: ignore[call-arg]
+    window, step, margin, gap = [(first, n[0] if isinstance(n, Sequence) else n) for first, n in settings]
+    return torch.max_pool2d(input.unsqueeze(-2), window, step, margin, gap, ceil_mode).squeeze(-2)
 
 
 class ExactSlices(TorchFunctionMode):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ Ranges = Mapping[str, Sequence[int | None]]
 
 _LARGEST = 1 << 30
 _GRID_POINTS = 1 << 14
-_ON_ARRAYS = {
+_ON_ARRAYS: dict[str, Callable[[Any, Any], Any]] = {
     **formula.OPERATORS,
     **{"//": np.floor_divide, "%": np.mod, "max": np.maximum, "min": np.minimum},
     **{"and": np.logical_and, "or": np.logical_or},

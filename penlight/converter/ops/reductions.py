@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from penlight.converter import kernels as k
-from penlight.converter.ir import dtypes
+from penlight.converter.ir import dims, dtypes
 from penlight.converter.ir.dtypes import BOOL, F32, DType
 from penlight.converter.ir.graph import Value
-from penlight.converter.ops.shapes import moveaxis, positive_axis, reshape
+from penlight.converter.ops.shapes import moveaxis, narrow, pad_axis, positive_axis, reshape
 from penlight.converter.ops.values import cast, full
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -52,4 +52,7 @@ def cumsum(x: Value, axis: int) -> Value:
 def softmax(x: Value, axis: int = -1) -> Value:
     if x.rank == 0:
         return reshape(k.softmax(reshape(x, (1,))), ())
+    if dims.may_be_empty([length := x.shape[axis]]):  # XNNPACK fails on an empty axis
+        padded = moveaxis(pad_axis(x, axis, 0, 1, -math.inf), axis, -1)
+        return narrow(moveaxis(k.softmax(padded), -1, positive_axis(axis, x.rank)), axis, 0, length)
     return moveaxis(k.softmax(moveaxis(x, axis, -1)), -1, positive_axis(axis, x.rank))

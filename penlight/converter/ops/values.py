@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,9 +14,13 @@ from penlight.converter.ir.constants import Constant
 from penlight.converter.ir.dims import Dim
 from penlight.converter.ir.dtypes import BOOL, F32, I32, I64, DType
 from penlight.converter.ir.graph import Value
+from penlight.support.formula import Formula
 
 Operand: TypeAlias = Any
 """A Value, a Python number, a dim or a NumPy array."""
+
+_LARGEST_FACTOR = 8
+"""A size times this still fits int32."""
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
@@ -29,9 +34,27 @@ def cast(x: Value, dtype: DType) -> Value:
     return k.cast(x, to=np.dtype(dtype).name)
 
 
+def _widely(size: Dim) -> Value:
+    """In int64 where it is a number rather than a size, as `n * n` and `n * 44100` are, which may pass int32."""
+    spelled = dims.to_formula(size)
+    if not isinstance(spelled, list) or spelled[0] not in ("+", "*") or not _outgrows_sizes(spelled):
+        return k.sizes(values=(size,), shape=())
+    operands = [as_value(dims.from_formula(operand), I64) for operand in spelled[1:]]
+    return functools.reduce(k.add if spelled[0] == "+" else k.mul, operands)
+
+
+def _outgrows_sizes(spelled: Formula) -> bool:
+    if not isinstance(spelled, list) or spelled[0] not in ("+", "*"):
+        return False
+    operands = spelled[1:]
+    is_large = any(isinstance(n, int) and abs(n) > _LARGEST_FACTOR for n in operands)
+    is_power = len(set(map(str, operands))) < len(operands)
+    return (spelled[0] == "*" and (is_large or is_power)) or any(map(_outgrows_sizes, operands))
+
+
 def as_value(x: Operand, dtype: DType | None = None) -> Value:
     if dims.is_symbolic(x):
-        x = k.sizes(values=(x,), shape=())
+        x = k.sizes(values=(x,), shape=()) if dtype in (None, I32) else _widely(x)
     if isinstance(x, Value):
         return x if dtype is None else cast(x, dtype)
     return constant(x, dtype)

@@ -127,7 +127,7 @@ class _Interval(NamedTuple):
         if kernel in _COMPARISONS:
             return _number(float(kernel.reference(np, self.sign(_sum(a, rest[0], -1)), 0)))
         meanings: dict[k.Kernel, Callable[[], Terms]] = {
-            k.add: lambda: _sum(a, *rest),
+            k.add: lambda: _sum(a, rest[0]),
             k.sub: lambda: _sum(a, rest[0], -1),
             k.mul: lambda: _product(a, *rest),
             k.div: lambda: _product(a, _reciprocal(*rest)),

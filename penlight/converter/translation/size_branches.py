@@ -151,9 +151,30 @@ def _untraced_branch(
     return None
 
 
+def _beyond_small_sample(model: Captured, path: _Path) -> dict[str, int] | None:
+    """Larger sizes, if torch took a result's size of 0 or 1 on the samples to be so always."""
+    small = [
+        guard.condition
+        for guard in path.guards
+        if not guard.is_branch and isinstance(guard.condition, list) and guard.condition[0] in ("==", "<", "<=")
+        if guard.condition[2] in (0, 1, 2) or guard.condition[1] in (0, 1)
+    ]
+    names = {name for condition in small for name in formula.names(condition)}
+    sizes = {
+        name: min(8 * size, model.sizes.ranges[name][1] or 8 * size) if name in names else size
+        for name, size in traced_sizes(model).items()
+    }
+    return None if formula.holds(_all_of(small), sizes) else sizes
+
+
 def _all_paths(model: Captured, build: Build) -> list[_Path]:
     first = _lower_path(model, build)
     paths = [first, *filter(None, (_lower_other(first, model, other, build) for other in model.sizes.other_paths))]
+    if len(paths) == 1 and (sizes := _beyond_small_sample(model, first)):
+        other = size_paths.trace_at(model, sizes)
+        if other and (path := _lower_other(first, model, other, build)):
+            model.sizes.other_paths.append(other)
+            paths.append(path)
     given_up: list[Guard] = []
     while found := _untraced_branch(model, paths, given_up):
         guard, sizes = found
