@@ -18,7 +18,9 @@ from benchmarks import zoo
 from benchmarks.chart import draw
 from benchmarks.latency import latencies, prepared, xnnpack_partitions
 from penlight.flatbuffer.reader import count_operators
-from tests.targets.gpu import driver_environment, try_on_gpu
+from penlight.support.isolation import call_isolated
+from penlight.targets import runtimes
+from penlight.targets.accelerator import has_gpu
 
 ROOT = Path(__file__).parent.parent
 BASELINE = ["litert-torch==0.10.*", "torch==2.13.0", "transformers==5.27.1"]
@@ -49,6 +51,15 @@ def convert(python: Path | str, converter: str, model: str, path: Path, **option
     return json.loads(ended.stdout.splitlines()[-1])
 
 
+def taken_by_gpu(path: Path) -> bool:
+    try:
+        with runtimes.isolated(penlight.load(path), "gpu") as there:
+            there.executable.open_session(there.executable.storage, None)
+    except penlight.ExecutionError:
+        return False
+    return True
+
+
 def measure(name: str, baseline: Path, folder: Path) -> dict[str, list]:
     """Each figure as a pair: Penlight's, then litert-torch's."""
     paths = [folder / "penlight.tflite", folder / "baseline.tflite"]
@@ -70,11 +81,11 @@ def measure(name: str, baseline: Path, folder: Path) -> dict[str, list]:
         row["partitions"] = [xnnpack_partitions(interpreter) for interpreter in interpreters]
         del interpreters
     row["gpu"] = ["not run"] * 2
-    if driver_environment() is not None:
-        row["gpu"] = ["yes" if verdict.accepted else "no" for verdict in try_on_gpu([(path, None) for path in paths])]
+    if call_isolated(has_gpu):
+        row["gpu"] = ["yes" if taken_by_gpu(path) else "no" for path in paths]
         if row["gpu"][0] == "no":
-            penlight.convert(model, samples, target="gpu").export(paths[0])
-            row["gpu"][0] = 'target="gpu"' if try_on_gpu([(paths[0], None)])[0].accepted else "no"
+            penlight.convert(model, samples, target="gpu", verify=False).export(paths[0])
+            row["gpu"][0] = 'target="gpu"' if taken_by_gpu(paths[0]) else "no"
     return row
 
 

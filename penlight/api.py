@@ -15,7 +15,7 @@ from penlight.conversion.route import Settings
 from penlight.converter.capture.samples import as_arguments
 from penlight.converter.options import Options
 from penlight.errors import UsageError
-from penlight.recipe import Recipe, as_recipe
+from penlight.recipe import Recipe
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import DEFAULT_SIGNATURE
 from penlight.runtime.report import Parity
@@ -73,9 +73,8 @@ class Converter:
         `quantize` is a scheme's name or a `Recipe`, and `calibration` an iterable of samples, or a dict of them by
         signature. `options` are the fields of `Options`, such as `target` and `enable_x64`.
         """
-        if quantize is None and (calibration is not None or integer_only):
-            raise UsageError('calibration and integer_only go with a scheme. Add quantize="int8".')
-        recipe = None if quantize is None else as_recipe(quantize, calibration, integer_only)
+        chosen = module._options if isinstance(module, MlirLowered) else Options.of(options)
+        recipe = chosen.target.recipe(quantize, calibration, integer_only)
         settings = Settings(recipe, calibration, verify, rtol, atol)
         if isinstance(module, MlirLowered) and not self._requests:
             if options or (dynamic_shapes, input_names, output_names) != (None, None, None):
@@ -99,7 +98,7 @@ class Converter:
                 "dynamic_shapes, input_names and output_names belong to a signature. Pass them to signature()."
             )
         client.start()
-        chosen = dataclasses.replace(Options.of(options), quantizing=recipe is not None)
+        chosen = dataclasses.replace(chosen, quantizing=recipe is not None)
         return TorchConversion(whole._requests, chosen).run(settings)
 
 

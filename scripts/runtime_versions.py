@@ -1,4 +1,4 @@
-"""Writes penlight/inspection/runtime_versions.json from the installed TensorFlow's own table. Linux only.
+"""Writes penlight/targets/runtime_versions.json from the installed TensorFlow's own table. Linux only.
 
 Run it after moving to a newer TensorFlow.
 """
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from penlight.flatbuffer.names import OPERATOR_NAMES
 
-TABLE = Path(__file__).resolve().parent.parent / "penlight" / "inspection" / "runtime_versions.json"
+TABLE = Path(__file__).resolve().parent.parent / "penlight" / "targets" / "runtime_versions.json"
 FIND = "_ZN6tflite30FindMinimumRuntimeVersionForOpB5cxx11ENS_15BuiltinOperatorEi"
 
 

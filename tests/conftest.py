@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import hypothesis
 import pytest
 import torch
@@ -5,6 +8,9 @@ import torch
 from penlight.converter.pass_log import PassLog
 
 PassLog.always_verify = True
+# The software Vulkan driver that `.ci/run` installs, for LiteRT's GPU accelerator.
+for driver in Path(__file__).parents[1].glob(".venv-vulkan/share/vulkan/icd.d/lvp_icd.*.json"):
+    os.environ.setdefault("VK_ICD_FILENAMES", str(driver))
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )

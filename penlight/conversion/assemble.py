@@ -24,8 +24,7 @@ from penlight.runtime.interface import Interface, TensorInfo
 from penlight.runtime.report import Timings
 from penlight.runtime.storage import Storage
 from penlight.support import formula
-from penlight.targets import cpu
-from penlight.targets.finish import TARGET_METADATA
+from penlight.targets.finish import record_target
 from penlight.tf_integration import client
 from penlight.tf_integration.xla_module import Spec
 
@@ -98,6 +97,5 @@ def assemble(signatures: Sequence[Fitted], options: Options, timings: Timings | 
         for name, initial in {name: initial for state in explicit for name, initial in state.items()}.items():
             if (array := initial.load()).any():
                 edit.set_metadata(model, metadata.STATE_METADATA_PREFIX + name, array)
-        if options.target is not cpu.TARGET:
-            edit.set_metadata(model, TARGET_METADATA, options.target.name.encode())
+        record_target(model, options.target)
         return EdgeModel(Storage.of_model(model), {interface.name: interface for interface in interfaces})

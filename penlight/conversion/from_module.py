@@ -57,10 +57,10 @@ class ModuleConversion(Conversion):
         dtypes = {getattr(torch, name) for name in self.dtypes if "float" in name}
         return tolerance_of(dtypes, settings.rtol, settings.atol)
 
-    def sample(self, edge: EdgeModel) -> calls.Arrays:
+    def samples(self, edge: EdgeModel) -> dict[str, calls.Arrays]:
         if self.given is None:
-            return super().sample(edge)
-        return calls.check_inputs(edge.executable.interface(None), self.given)
+            return super().samples(edge)
+        return {edge.signatures[0]: calls.check_inputs(edge.executable.interface(None), self.given)}
 
     def _cases(self) -> Iterator[tuple[str, calls.Arrays]]:
         if self.given is not None:

@@ -123,8 +123,8 @@ class TorchConversion(Conversion):
         modules = self.models[self.signatures.index(fitted)].owner().named_modules(remove_duplicate=False)
         return {users_path(path): [kind.__name__ for kind in type(module).__mro__[:-2]] for path, module in modules}
 
-    def sample(self, edge: EdgeModel) -> calls.Arrays:
-        return calls.check_inputs(edge.executable.interface(edge.signatures[0]), self._own_calls()[0].inputs)
+    def samples(self, edge: EdgeModel) -> dict[str, calls.Arrays]:
+        return {call.signature: call.inputs for call in self._own_calls()}
 
     def _own_calls(self) -> list[Call]:
         found = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,8 @@ from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.measure import Tolerance
 from penlight.runtime.report import Timings
 from penlight.support import progress
-from penlight.targets.finish import finish
+from penlight.targets.finish import check, finish
+from penlight.targets.trial import Trial
 
 _ACTIVITIES = {
     "export": "Tracing the model",
@@ -57,12 +59,14 @@ class Conversion:
         if settings.verify:  # in float, so that what is lost afterwards is lost to quantization alone
             with self.stage("verify"), self.timings.stage("verify"):
                 edge = self.verified(edge, self.tolerance(settings))
+        float_edge = edge
         if settings.recipe is not None:
             edge = self.quantized(edge, settings.recipe, settings)
         with self.stage("target"):
-            edge = finish(edge, target, lambda obstacle: source_of(obstacle, self.signatures))
-            if settings.verify and target.check is not None:
-                target.check(edge, self.sample(edge), self.tolerance(settings))
+            locate = functools.partial(source_of, signatures=self.signatures)
+            edge = finish(edge, target, locate)
+            trial = functools.partial(Trial, edge, float_edge, tolerance=self.tolerance(settings), source_of=locate)
+            check(edge, target, (lambda: trial(self.samples(float_edge))) if settings.verify else None)
         return edge
 
     @contextlib.contextmanager
@@ -105,7 +109,7 @@ class Conversion:
         """For the path of each module, the names of its class and of that one's bases."""
         return {path: [kind] for node in fitted.graph.walk() for path, kind in node.source.modules}
 
-    def sample(self, edge: EdgeModel) -> Arrays:
-        """Inputs for the first signature."""
+    def samples(self, edge: EdgeModel) -> dict[str, Arrays]:
+        """Inputs for each signature of the float file."""
         network = Network(read_model(edge.executable.storage.content))
-        return made_up_calls(network, edge.executable.interfaces)[0].inputs
+        return {call.signature: call.inputs for call in made_up_calls(network, edge.executable.interfaces)}

@@ -31,7 +31,7 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(cls) if field.name != "quantizing"]
+        known = [field.name for field in fields(cls) if field.name != "quantizing"] + ["min_runtime"]
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"There is no option {unknown[0]!r} here. The options are {', '.join(known)}.")
         return cls.restore(given)
@@ -39,7 +39,9 @@ class Options:
     @classmethod
     def restore(cls, settings: Mapping[str, Any]) -> Options:
         """The inverse of `shaping`."""
-        return cls(**{**settings, "target": target_named(settings.get("target", cpu.TARGET.name))})
+        rest = dict(settings)
+        target = target_named(rest.pop("target", cpu.TARGET.name), rest.pop("min_runtime", None))
+        return cls(target=target, **rest)
 
     def __post_init__(self) -> None:
         if self.state not in _STATES:
@@ -51,7 +53,8 @@ class Options:
     def shaping(self) -> dict[str, Any]:
         """The options that affect the file, as JSON values."""
         found = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FOLDERS}
-        return found | {"target": self.target.name}
+        release = {} if self.target.min_runtime is None else {"min_runtime": self.target.min_runtime}
+        return found | {"target": self.target.name} | release
 
     @functools.cached_property
     def pass_log(self) -> PassLog:

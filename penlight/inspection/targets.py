@@ -2,52 +2,44 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from importlib import resources
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
 from penlight.errors import ExecutionError
+from penlight.flatbuffer import edit
 from penlight.flatbuffer.names import operator_name, text, type_name
 from penlight.flatbuffer.soundness import is_constant, is_quantized
+from penlight.targets import releases
+from penlight.targets.classic_gpu import classic_obstacles
 from penlight.targets.gpu import gpu_obstacles
 from penlight.targets.micro.arena import estimate_arena
 from penlight.targets.micro.limits import micro_obstacles
 from penlight.targets.xnnpack import left_to_builtins
 
 _OLDEST = "1.5.0"
-_BUFFERS_BY_OFFSET = "2.14.0"
 _CHECKED_BYTES = 1 << 29
 """Asking XNNPACK about a signature takes a copy of the file, so a large one has only its first asked about."""
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d{1,6}", version)))
-
-
 def oldest_runtime(model: schema.ModelT, by_offset: bool) -> dict[str, Any]:
-    """In TensorFlow Lite's numbering, from the versions of the ops and from what the converter recorded."""
-    table = json.loads(resources.files(__package__).joinpath("runtime_versions.json").read_bytes())
-    used = {operator.opcodeIndex for graph in model.subgraphs for operator in graph.operators}
-    needs, unknown = defaultdict[str, list[str]](list, {_OLDEST: []}), []
-    for code in (model.operatorCodes[index] for index in sorted(used)):
-        name, label = operator_name(code), f"{op_label(code)} v{code.version}"
-        if release := table.get(name, {}).get(str(code.version)):
-            needs[release].append(label)
-        else:
-            unknown.append(label)
+    """`version` is in TensorFlow Lite's numbering. What the converter recorded counts only for ops that are unknown."""
+    found = {need.what: need.release for need in releases.needs(model)}
+    unknown = sorted(what for what, release in found.items() if release is None)
+    needs = {what: release for what, release in found.items() if release is not None}
     if by_offset:
-        needs[_BUFFERS_BY_OFFSET].append("buffers stored by offset")
-    for entry in model.metadata:
-        data = model.buffers[entry.buffer].data if entry.name == b"min_runtime_version" else None
-        if data is not None and (recorded := re.match(r"\d{1,3}\.\d{1,3}\.\d{1,3}", text(bytes(data[:16])))):
-            needs.setdefault(recorded[0], ["the file's metadata"])
-    version = max(needs, key=_release)
-    return {"version": version, "needed_by": sorted(set(needs[version])), "unknown": sorted(set(unknown))}
+        needs["buffers stored by offset"] = releases.OLDEST_SUPPORTED
+    if unknown and (recorded := edit.runtime_version(model)[:3]):
+        needs["the file's metadata"] = releases.since(releases.dotted(recorded))
+    tflite, litert = map(max, zip(releases.since(_OLDEST), *needs.values(), strict=True))
+    return {
+        "version": releases.dotted(tflite),
+        "litert": releases.dotted(litert),
+        "needed_by": sorted(what for what, release in needs.items() if release.tflite == tflite),
+        "unknown": unknown,
+    }
 
 
 def op_label(code: schema.OperatorCodeT) -> str:
@@ -94,5 +86,9 @@ def targets(path: str, size: int, model: schema.ModelT, entries: Sequence[int], 
     return {
         "xnnpack": _xnnpack(path, size, model, entries),
         "gpu": {"obstacles": _grouped(gpu_obstacles(model)), "note": ""},
+        "classic_gpu": {
+            "obstacles": _grouped(classic_obstacles(model)),
+            "note": "Its source was read; it was not run.",
+        },
         "micro": {"obstacles": _grouped(micro), "note": " ".join(notes)},
     }

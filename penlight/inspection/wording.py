@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-TARGET_NAMES = {"xnnpack": "XNNPACK", "gpu": "GPU", "micro": "Micro"}
+TARGET_NAMES = {"xnnpack": "XNNPACK", "gpu": "GPU", "classic_gpu": "Classic GPU", "micro": "Micro"}
 
 
 def size(count: float) -> str:
@@ -28,7 +28,7 @@ def tensor_type(end: Mapping[str, Any]) -> str:
 def runtime(found: Mapping[str, Any]) -> str:
     cause = f", going by {', '.join(found['needed_by'][:4])}" if found["needed_by"] else ""
     unknown = f". Not known for {', '.join(found['unknown'][:4])}" if found["unknown"] else ""
-    return f"TensorFlow Lite {found['version']}{cause}{unknown}"
+    return f"TensorFlow Lite {found['version']} or LiteRT {found['litert']}{cause}{unknown}"
 
 
 def peak(found: Mapping[str, Any]) -> str:

@@ -154,14 +154,14 @@ class IntegerRewriter:
 
     def _layer(self, step: Step, bits: int) -> None:
         (source,), weight, axis = activations(self.graph, step), step.inputs[1], WEIGHT_AXES[step.name]
-        grid, scales = self.grid_of(source, bits), self.weights.scales(weight, axis)
+        grid, scales = self.grid_of(source, bits), self.weights.layer_scales(step, bits)
         inputs = [self.on_grid(x, grid) if x == source else x for x in step.inputs]
         if (place := bias_place(step)) is not None:
             bias = self.graph.array(step.inputs[place]).astype(np.float64)
             # A channel with tiny weights would need more than the accumulator's 32 bits for its bias.
             finest = np.abs(bias) / (grid.scale * 2**30)
             if (finest > scales.scale).any():
-                scales = Scales(np.maximum(scales.scale, finest), 0, axis)
+                scales = Scales(np.maximum(scales.scale, finest if len(scales.scale) > 1 else finest.max()), 0, axis)
             steps = scales.scale.astype(np.float64) * grid.scale
             bias -= self.weights.mean_error(weight, axis, scales)
             wide = np.rint(bias / steps).astype(np.int32 if bits == 8 else np.int64)

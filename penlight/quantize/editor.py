@@ -13,9 +13,7 @@ from penlight.flatbuffer import edit
 from penlight.flatbuffer.names import tensor_type
 from penlight.flatbuffer.writer import Deferred
 from penlight.quantize.network import Network, Step, Subgraph
-
-RUNTIME_VERSION = (2, 20, 0)
-"""The runtime that a quantized file asks for."""
+from penlight.targets import releases
 
 
 class WrittenOnce:
@@ -93,6 +91,7 @@ class ModelEditor:
         self.model.subgraphs = [graph.table for graph in self.graphs]
         edit.drop_unused(self.model)
         edit.make_names_unique(self.model)
+        releases.stamp(self.model)
         return self.model
 
 

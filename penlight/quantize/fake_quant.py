@@ -7,11 +7,10 @@ import json
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from penlight.flatbuffer import edit
 from penlight.flatbuffer.splice import FAKE_QUANT, ON_GRID
 from penlight.quantize import encodings
 from penlight.quantize.activations import IntegerRewriter
-from penlight.quantize.editor import RUNTIME_VERSION, GraphEditor, Memo, ModelEditor
+from penlight.quantize.editor import GraphEditor, Memo, ModelEditor
 from penlight.quantize.encodings import Grid
 from penlight.quantize.integer_ops import FIXED_OUTPUTS, Kind, activations, kind_of, obstacle
 from penlight.quantize.network import Network, Step, Subgraph
@@ -135,6 +134,4 @@ def apply_fake_quant(model: schema.ModelT) -> schema.ModelT:
     editor = ModelEditor(Network(model), Memo())
     for graph in editor.graphs:
         _FakeQuantRewriter(graph).run()
-    model = editor.finish()
-    edit.require_runtime(model, RUNTIME_VERSION)
-    return model
+    return editor.finish()

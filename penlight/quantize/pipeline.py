@@ -29,10 +29,12 @@ from penlight.quantize.rewrite import Outcome, Rewriter, refuse_float_ops
 from penlight.quantize.samples import Call, Samples, made_up_calls
 from penlight.recipe import AUTO, FLOAT, Recipe, as_recipe
 from penlight.runtime.edge_model import EdgeModel, load
+from penlight.runtime.measure import Tolerance
 from penlight.runtime.report import Quantization, Report, Timings
 from penlight.targets.cpu import TARGET as CPU
-from penlight.targets.finish import finish, recorded_target
+from penlight.targets.finish import check, finish, recorded_target, source_in_file
 from penlight.targets.target import Target
+from penlight.targets.trial import Trial
 
 COLLAPSE = 0.9
 _SLOWER, _SHORTEST_TIMED_MS = 1.15, 1.0
@@ -264,8 +266,9 @@ def _fallback_notes(plan: Plan, outcome: Outcome, recipe: Recipe) -> list[str]:
     wider = [step.layer for step, scheme in outcome.schemes.items() if plan[step] == "int4" and scheme != "int4"]
     if wider := list(dict.fromkeys(wider)):
         notes.append(
-            f"int4 needs a linear layer or a large table whose width is a multiple of {recipe.block_size}. These got "
-            f"8 bits: {', '.join(wider[:5])}{f' and {len(wider) - 5} more' if len(wider) > 5 else ''}."
+            f"int4 needs a linear layer or a large table, of 4 rows or more and a width that is a multiple of "
+            f"{recipe.block_size}. These got 8 bits: "
+            f"{', '.join(wider[:5])}{f' and {len(wider) - 5} more' if len(wider) > 5 else ''}."
         )
     if not outcome.schemes and not recipe.is_static and recipe.scheme != FLOAT:
         notes.append("The model has no linear, convolution or embedding weights, so little or nothing was quantized.")
@@ -279,6 +282,7 @@ def quantize_file(
     *,
     integer_only: bool = False,
     verify: bool = True,
+    min_runtime: str | None = None,
 ) -> EdgeModel:
     """Quantizes a float `.tflite` file from any converter, and compares the result with it."""
     recipe = as_recipe(recipe, calibration, integer_only)
@@ -290,5 +294,16 @@ def quantize_file(
         if isinstance(model, EdgeModel)
         else load(model)
     )
-    network, target = open_network(edge), recorded_target(edge)
-    return finish(quantize(edge, network, recipe, calibration, float_file(edge, network), verify, target), target)
+    target = recorded_target(edge, min_runtime)
+    recipe, network = target.recipe(recipe, calibration, integer_only) or recipe, open_network(edge)
+    result = finish(quantize(edge, network, recipe, calibration, float_file(edge, network), verify, target), target)
+
+    def trial() -> Trial:
+        given = None if calibration is None else Samples(calibration, edge.executable.interfaces, recipe.is_static)
+        calls = [*itertools.islice(given.stream(), 1)] if given else made_up_calls(network, edge.executable.interfaces)
+        return Trial(
+            result, edge, {call.signature: call.inputs for call in calls}, Tolerance(1e-3, 1e-5), source_in_file
+        )
+
+    check(result, target, trial if verify else None)
+    return result

@@ -14,6 +14,7 @@ from penlight.quantize.network import Network, Subgraph
 from penlight.quantize.samples import Call
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.interface import Interface
+from penlight.runtime.session import Session
 from penlight.runtime.storage import Storage
 
 
@@ -44,7 +45,7 @@ class Probe:
         """Each watched tensor that has elements. State lasts from one call to the next."""
         graph = self._network.entries[call.signature]
         self._edge.executable.run(self._edge.executable.interface(call.signature), call.inputs)
-        assert self._edge.executable.session is not None
+        assert isinstance(self._edge.executable.session, Session)
         for tensor in dict.fromkeys(self._watched[graph]):
             try:
                 values = self._edge.executable.session.interpreter.get_tensor(tensor, graph.index)

@@ -17,7 +17,7 @@ from penlight.flatbuffer.names import TYPE_NAMES
 from penlight.flatbuffer.writer import buffer_array
 from penlight.quantize.activations import IntegerRewriter
 from penlight.quantize.calibrate import Calibration
-from penlight.quantize.editor import RUNTIME_VERSION, GraphEditor, Memo, ModelEditor, Scales
+from penlight.quantize.editor import GraphEditor, Memo, ModelEditor, Scales
 from penlight.quantize.encodings import Grid
 from penlight.quantize.integer_ops import Kind, activations, kind_of, obstacle
 from penlight.quantize.network import VARIABLE_OPS, Network, Step, Subgraph
@@ -129,13 +129,15 @@ class Rewriter:
         if self.recipe.sparse:
             outcome.notes.append(store_sparsely(editor))
         model = editor.finish()
-        edit.require_runtime(model, RUNTIME_VERSION)
         outcome.edge = EdgeModel(Storage.of_model(model), interfaces if model.signatureDefs else None)
         self.network.release()
         return outcome
 
     def _rewrite(self, editor: GraphEditor, plan: Plan, outcome: Outcome) -> None:
-        graph, weights = editor.graph, WeightRewriter(editor, self.recipe.block_size, self.calibration.moments)
+        graph = editor.graph
+        weights = WeightRewriter(
+            editor, self.recipe.block_size, self.calibration.moments, target=self.target, notes=outcome.notes
+        )
         integers = IntegerRewriter(editor, weights, lambda tensor, bits: self.grid(graph, tensor, bits))
         integer_ends = self.recipe.integer_io and graph in self.network.entries.values()
         end_bits = ACTIVATION_BITS.get(self.recipe.scheme, 0)

@@ -14,12 +14,19 @@ from penlight.quantize.compensate import Moments, compensated
 from penlight.quantize.editor import GraphEditor, Scales
 from penlight.quantize.network import WEIGHT_AXES, Step
 from penlight.recipe import FLOAT
+from penlight.targets import cpu
+from penlight.targets.target import Target
 
 _LOOKUPS = ("GATHER", "EMBEDDING_LOOKUP")
 _HYBRID_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "TRANSPOSE_CONV": 5}
 """The ops that quantize their input as they run. Others have no such kernel, or one that is slower than float."""
 _SMALL = 4096
 """Other constants with fewer elements stay as they are, and such tables do not go below 8 bits."""
+_FEWEST_BLOCK_ROWS = 4
+"""The built-in int4 kernel is wrong for fewer."""
+_ACTIVATIONS = {
+    getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1", "TANH")
+}
 _HALF_SAFE = 32.0
 """A constant that is no weight may hold positions or angles. Float16 keeps those precise only while they are small."""
 
@@ -43,8 +50,10 @@ class WeightRewriter:
         block_size: int,
         moments: Mapping[Hashable, Moments],
         find_scales: ScaleFinder | None = None,
+        target: Target = cpu.TARGET,
+        notes: list[str] | None = None,
     ) -> None:
-        self.moments = moments
+        self.moments, self.target, self.notes = moments, target, [] if notes is None else notes
         self.editor, self.graph, self.block_size = editor, editor.graph, block_size
         self.find_scales = find_scales or encodings.channel_scales
 
@@ -56,19 +65,45 @@ class WeightRewriter:
                 inputs = [self._halved(x) if self._may_halve(x) else x for x in inputs]
             self.editor.keep(step, inputs, step.outputs)
             return scheme
-        scheme = self._possible(step, weight, scheme)
+        scheme = self._on_target(step, weight, self._possible(step, weight, scheme))
         if scheme == FLOAT:
             self.editor.keep(step, inputs, step.outputs)
-        elif step.name in _LOOKUPS:
+        elif step.name in _LOOKUPS and self.target.looks_up(scheme):
             self._look_up(step, weight, scheme)
-        elif scheme in ("dynamic_int8", "int4"):
-            inputs[1] = self._blocks(weight) if scheme == "int4" else self.channels(weight, WEIGHT_AXES[step.name])
+        elif scheme == "int4":
+            inputs[1] = self._blocks(weight)
+            self._multiply_by_blocks(step, inputs)
+        elif scheme == "dynamic_int8" and step.name not in _LOOKUPS:
+            inputs[1] = self.channels(weight, WEIGHT_AXES[step.name])
             options = {"asymmetricQuantizeInputs": True} if step.name == "FULLY_CONNECTED" else {}
             self.editor.keep(step, inputs, step.outputs, _HYBRID_VERSIONS[step.name], **options)
         else:
-            inputs[1] = self._halved(weight) if scheme == "fp16" else self._dequantized(weight, self.axis(step))
+            stored = self._halved(weight) if scheme == "fp16" else self._dequantized(weight, self.axis(step))
+            inputs[step.name != "GATHER"] = stored
             self.editor.keep(step, inputs, step.outputs)
         return scheme
+
+    def _on_target(self, step: Step, weight: int, scheme: str) -> str:
+        stored = self.target.stores(step.name, scheme)
+        if stored != scheme:
+            stored = self._possible(step, weight, stored)
+            note = f"{self.target.title} has no {step.name} with {scheme} weights, so those are stored as {stored}."
+        elif step.name in _LOOKUPS and scheme != FLOAT and not self.target.looks_up(scheme):
+            note = f"{self.target.title} looks up no rows of a {scheme} table, so it holds those in floats as it runs."
+        else:
+            return scheme
+        self.notes += [note] * (note not in self.notes)
+        return stored
+
+    def _multiply_by_blocks(self, step: Step, inputs: list[int]) -> None:
+        """The built-in kernel drops a fused activation. XNNPACK fuses one that follows again."""
+        editor, (output,) = self.editor, step.outputs
+        activation = _ACTIVATIONS.get(getattr(step.operator.builtinOptions, "fusedActivationFunction", 0))
+        product = editor.like(output, TensorType.FLOAT32) if activation else output
+        options = {"asymmetricQuantizeInputs": True, "fusedActivationFunction": 0}
+        editor.keep(step, inputs, [product], _HYBRID_VERSIONS[step.name], **options)
+        if activation:
+            editor.emit(activation, [product], output)
 
     def axis(self, step: Step) -> int:
         """The axis of a step's weight that has a scale for each entry."""
@@ -83,7 +118,7 @@ class WeightRewriter:
         shape = self.graph.shape(weight)
         if scheme == "int4":
             blockwise = step.name == "FULLY_CONNECTED" or (step.name in _LOOKUPS and math.prod(shape) >= _SMALL)
-            if blockwise and len(shape) == 2 and shape[1] % self.block_size == 0:
+            if blockwise and len(shape) == 2 and shape[0] >= _FEWEST_BLOCK_ROWS and shape[1] % self.block_size == 0:
                 return scheme
             scheme = "dynamic_int8"
         if scheme == "dynamic_int8" and step.name not in (*_HYBRID_VERSIONS, *_LOOKUPS):
@@ -98,6 +133,11 @@ class WeightRewriter:
         key = ("channels", self.graph.identity(weight), axis)
         return self.editor.owner.measure(key, lambda: Scales(self.find_scales(self.graph.array(weight), axis), 0, axis))
 
+    def layer_scales(self, step: Step, bits: int) -> Scales:
+        """For a layer on integers: a scale for each channel, or one for all where the target takes no more."""
+        table = self.scales(step.inputs[1], WEIGHT_AXES[step.name])
+        return table if self.target.scales_by_channel(step.name, bits) else Scales(table.scale.max())
+
     def channels(self, weight: int, axis: int, scales: Scales | None = None) -> int:
         """The weight as int8, with a scale for each channel."""
         table, size = scales or self.scales(weight, axis), math.prod(self.graph.shape(weight))
@@ -107,9 +147,8 @@ class WeightRewriter:
 
     def _channel_encoder(self, weight: int, axis: int, table: Scales) -> tuple[Hashable, Callable[[], np.ndarray]]:
         def encode() -> np.ndarray:
-            return encodings.encode_channels(
-                self._to_round(weight, table.scale[:, None], (-127, 127)), axis, table.scale
-            )
+            scales = np.broadcast_to(table.scale, self.graph.shape(weight)[axis])
+            return encodings.encode_channels(self._to_round(weight, scales[:, None], (-127, 127)), axis, scales)
 
         return ("channels", self.graph.identity(weight), axis, table.scale.tobytes()), encode
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from penlight.runtime.interface import (
     TensorInfo,
     decode,
 )
-from penlight.runtime.session import Session
+from penlight.runtime.session import Runner, Session
 from penlight.runtime.storage import Storage
 from penlight.runtime.validation import check_interfaces
 from penlight.support.locks import Lock
@@ -32,13 +32,14 @@ class Executable:
     ) -> None:
         self.storage, self.num_threads = storage, num_threads
         self._lock = Lock()
-        self.session: Session | None = None
+        self.open_session: Callable[[Storage, int | None], Runner] = Session
+        self.session: Runner | None = None
         self._state: Arrays = {}
         self._metadata = read_metadata(storage.content, storage.label)
         if interfaces is None:
-            self.session = Session(storage, num_threads)  # which checks every table of the file
+            self.session = session = Session(storage, num_threads)  # which checks every table of the file
             with refusing_damage(storage.label):
-                interfaces = actual = self.session.guess_interfaces()
+                interfaces = actual = session.guess_interfaces()
                 if (stored := self._metadata.get(METADATA_NAME)) is not None:
                     interfaces = decode(bytes(stored), storage.label)
                     check_interfaces(interfaces, actual, self._metadata, storage.label)
@@ -59,7 +60,7 @@ class Executable:
     def run(self, chosen: Interface, inputs: Arrays) -> Arrays:
         with self._lock:
             if self.session is None:
-                self.session = Session(self.storage, self.num_threads)
+                self.session = self.open_session(self.storage, self.num_threads)
             state = {info.name: self.explicit_state(info) for info in chosen.inputs if info.name not in inputs}
             outputs = self.session.run(chosen.name, state | inputs)
             self._state |= {name: outputs[output] for name, output in chosen.state.items() if output}

@@ -218,6 +218,10 @@ class Report:
     timings: Timings = field(default_factory=Timings)
     notes: list[str] = field(default_factory=list)
     quantization: Quantization | None = None
+    checked_on: dict[str, str] = field(default_factory=dict)
+    """The runtimes that ran this file, each with what it showed."""
+    not_checked_on: dict[str, str] = field(default_factory=dict)
+    """Those that the file is for and that did not, each with the reason."""
 
     def __str__(self) -> str:
         rows = [("size", _size(self.size_bytes)), ("ops", f"{sum(self.op_counts.values())}: {_counts(self.op_counts)}")]
@@ -229,6 +233,8 @@ class Report:
             rows.append((label, f"{'ok' if self.parity.ok else 'FAILED'}: {worst}"))
         if self.quantization:
             rows += self.quantization.rows()
+        for label, places in (("checked on", self.checked_on), ("not checked on", self.not_checked_on)):
+            rows += [("" if i else label, f"{place}: {detail}") for i, (place, detail) in enumerate(places.items())]
         if self.timings:
             rows.append(("time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self.timings.items())))
         return table(rows + [("note", note) for note in self.notes])

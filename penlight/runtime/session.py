@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from penlight.errors import ExecutionError, ModelFileError
 from penlight.runtime.interface import DEFAULT_SIGNATURE, Interface, TensorInfo
@@ -15,13 +15,22 @@ from penlight.runtime.structure import Structure
 from penlight.support.quiet import captured_native_stderr
 
 
+class Runner(Protocol):
+    """A file that some runtime has open."""
+
+    def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
+
+
 class Session:
     """Not safe for several threads. Resource variables last as long as it does."""
 
-    def __init__(self, storage: Storage, num_threads: int | None = None) -> None:
+    def __init__(self, storage: Storage, num_threads: int | None = None, delegates: bool = True) -> None:
+        kernels = OpResolverType.AUTO if delegates else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         try:
             with captured_native_stderr():
-                self.interpreter = Interpreter(**storage.interpreter_source(), num_threads=num_threads)
+                self.interpreter = Interpreter(
+                    **storage.interpreter_source(), num_threads=num_threads, experimental_op_resolver_type=kernels
+                )
         except (ValueError, RuntimeError) as error:
             raise ModelFileError(f"{storage.label} is damaged, or needs a newer ai-edge-litert: {error}") from error
         self._runners: dict[str, Any] = {}

@@ -7,6 +7,7 @@ import importlib
 import pkgutil
 
 from penlight.errors import UsageError
+from penlight.targets.releases import for_release
 from penlight.targets.target import Target
 
 
@@ -17,7 +18,7 @@ def all_targets() -> dict[str, Target]:
     return {module.TARGET.name: module.TARGET for module in modules if hasattr(module, "TARGET")}
 
 
-def target_named(name: object) -> Target:
+def target_named(name: object, min_runtime: str | None = None) -> Target:
     if not isinstance(name, str) or name not in all_targets():
         raise UsageError(f"target must be one of {tuple(all_targets())}, but is {name!r}.")
-    return all_targets()[name]
+    return all_targets()[name] if min_runtime is None else for_release(all_targets()[name], min_runtime)

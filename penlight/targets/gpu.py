@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ai_edge_litert import schema_py_generated as schema
 
 from penlight.flatbuffer.names import TYPE_NAMES, operator_name
+from penlight.targets.classic_gpu import spell_out_transposes
+from penlight.targets.gpu_check import check_in_float16
 from penlight.targets.target import Obstacle, Target
 
 MAX_RANK = 4
@@ -15,10 +17,10 @@ MAX_RANK = 4
 GPU_OPERATORS = frozenset(
     """
     ABS ADD ARG_MAX AVERAGE_POOL_2D BATCH_MATMUL CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D
-    DEPTH_TO_SPACE DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED GATHER
-    GELU GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC
-    MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW PRELU QUANTIZE REDUCE_ALL
-    REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
+    DEPTH_TO_SPACE DEQUANTIZE DIV DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD
+    FULLY_CONNECTED GATHER GELU GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT
+    LOGICAL_OR LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG NOT_EQUAL PACK PAD PADV2 POW PRELU QUANTIZE
+    REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD RELU RELU6 RELU_N1_TO_1 RESHAPE RESIZE_BILINEAR
     RESIZE_NEAREST_NEIGHBOR ROUND RSQRT SELECT_V2 SIGN SIN SLICE SOFTMAX SPLIT SQRT SQUARE SQUARED_DIFFERENCE
     STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV
     """.split()  # noqa: SIM905
@@ -88,12 +90,24 @@ def gpu_obstacles(model: schema.ModelT) -> list[Obstacle]:
     return found
 
 
+def _stores(operator: str, scheme: str) -> str:
+    if (operator, scheme) == ("GATHER", "fp16"):
+        return "float"
+    lacking = scheme == "weight_int8" or (operator, scheme) == ("TRANSPOSE_CONV", "dynamic_int8")
+    return "fp16" if lacking else scheme
+
+
 TARGET = Target(
     "gpu",
     "The GPU accelerator",
     max_rank=MAX_RANK,
     loops=False,
     variables=False,
+    schemes=("fp16", "dynamic_int8", "int8"),
+    sparse=False,
+    stores=_stores,
     obstacles=gpu_obstacles,
+    adapt=spell_out_transposes,
+    check=check_in_float16,
     advice='Do this step in the app, or use target="cpu".',
 )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ai_edge_litert import schema_py_generated as schema
 
-from penlight.runtime.calls import Arrays
-from penlight.runtime.edge_model import EdgeModel
-from penlight.runtime.measure import Tolerance
+from penlight.errors import UsageError
+from penlight.recipe import AUTO, FLOAT, SCHEMES, Recipe, as_recipe
+
+if TYPE_CHECKING:
+    from penlight.targets.trial import Trial
 
 
 class Obstacle(NamedTuple):
@@ -39,6 +41,17 @@ class Target:
 
     is_timed: bool = False
     """Whether a file's speed in this machine's interpreter says something about its speed on the target."""
+    min_runtime: str | None = None
+    """Set by `releases.for_release`."""
+    schemes: tuple[str, ...] = SCHEMES
+    sparse: bool = True
+    integer_only: bool = False
+    stores: Callable[[str, str], str] = lambda operator, scheme: scheme
+    """For an op and the scheme that its weight is to get, the nearest one that it has a kernel for."""
+    looks_up: Callable[[str], bool] = lambda scheme: True
+    """Whether it takes rows from a table that is stored so. If not, the whole table is widened as the file loads."""
+    scales_by_channel: Callable[[str, int], bool] = lambda operator, bits: True
+    """For a layer and the width of its activations."""
     hybrid: bool = True
     """Whether it has kernels with integer weights and float activations."""
     takes_integers: Callable[[str, int], bool] = lambda operator, bits: True
@@ -51,5 +64,24 @@ class Target:
     """What to do about an obstacle."""
     adapt: Callable[[schema.ModelT], None] | None = None
     """The last edit of a file that it takes."""
-    check: Callable[[EdgeModel, Arrays, Tolerance], None] | None = None
+    check: Callable[[Trial], None] | None = None
     """Runs the file on the target's own runtime, and says so in the report."""
+
+    def recipe(self, quantize: object, calibration: object, integer_only: bool) -> Recipe | None:
+        """What these arguments of `convert` mean here. What it does not run is refused before any work."""
+        if self.integer_only:
+            if calibration is None:
+                raise UsageError(
+                    f"{self.title} runs on integers alone, so it needs calibration=: an iterable of real inputs."
+                )
+            quantize, integer_only = quantize or "int8", True
+        if quantize is None and (calibration is not None or integer_only):
+            raise UsageError('calibration and integer_only go with a scheme. Add quantize="int8".')
+        recipe = None if quantize is None else as_recipe(quantize, calibration, integer_only)
+        if recipe is not None and (lacking := sorted(recipe.schemes - {*self.schemes, FLOAT, AUTO})):
+            raise UsageError(
+                f"{self.title} has no kernels for {lacking[0]}. Quantize with one of {', '.join(self.schemes)}."
+            )
+        if recipe is not None and recipe.sparse and not self.sparse:
+            raise UsageError(f'{self.title} takes no sparse weights. Leave out sparse=True, or use target="cpu".')
+        return recipe

@@ -8,42 +8,134 @@ from torch import nn
 import penlight
 from benchmarks import zoo
 from penlight.flatbuffer.reader import read_model
+from penlight.flatbuffer.soundness import read_sound_model
+from penlight.targets.accelerator import has_gpu
+from penlight.targets.classic_gpu import classic_obstacles
 from penlight.targets.gpu import gpu_obstacles
 from tests.models import reported_cases
 from tests.models.small_zoo import SMALL
-from tests.support import assert_close, interpreter_of
-from tests.targets.gpu import driver_environment, try_on_gpu
+from tests.targets import kernel_cases, sweep
+from tests.targets.kernel_cases import HALF, KERNELS, Function
 
-needs_driver = pytest.mark.skipif(driver_environment() is None, reason="no Vulkan driver; `.ci/run` installs one")
-
-
-def assert_gpu_gives_pytorchs_answers(models, folder):
-    jobs = []
-    for name, (model, args) in models.items():
-        edge = penlight.convert(model, args, target="gpu", verify=False)
-        edge.export(folder / f"{name}.tflite")
-        inputs = [detail["name"] for detail in interpreter_of(edge).get_input_details()]
-        jobs.append((folder / f"{name}.tflite", {key: x.numpy() for key, x in zip(inputs, args, strict=True)}))
-        assert gpu_obstacles(read_model(edge.model_content())) == [], name
-    problems = {}
-    for (name, (model, args)), verdict in zip(models.items(), try_on_gpu(jobs), strict=True):
-        try:
-            assert verdict.accepted, verdict.log[-400:]
-            assert_close([verdict.outputs[key] for key in sorted(verdict.outputs)], model(*args), tolerance=1e-3)
-        except AssertionError as problem:
-            problems[name] = str(problem)
-    assert not problems
+SCHEMES = ("float", "fp16", "dynamic_int8", "int8")
+REFUSED = {
+    "rank_six_broadcast": "at most 4 axes",
+    "conv_3d": "at most 4 axes",
+    "top_k": "no TOPK_V2",
+    "scatter": "no SCATTER_ND",
+    "atan2": "no ATAN2",
+}
+ONCE_WRONG = [
+    *("gram_matrix", "nan_to_num", "camera_normalization", "logarithm_into_reductions", "convolution_of_a_constant"),
+    *("positions_from_mask", "arg_max", "update_slice", "rounding"),
+]
 
 
-@needs_driver
+@pytest.fixture(scope="module")
+def bench():
+    made = sweep.Bench()
+    if not made.child.call(has_gpu):
+        pytest.skip("no Vulkan driver; `.ci/run` installs one")
+    yield made
+    made.child.stop()
+
+
+def assert_gpu_gives_pytorchs_answers(bench, models, schemes=("float",), runtime="gpu"):
+    subjects = {name: sweep.Subject(*case, "gpu") for name, case in models.items()}
+    faults = {(name, scheme): bench.fault(subjects[name], scheme, runtime) for name in subjects for scheme in schemes}
+    assert {key: fault for key, fault in faults.items() if fault} == {}
+    return subjects
+
+
+@pytest.mark.full(shard="gpu")
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() - REFUSED.keys()))
+def test_each_kernel_under_each_scheme(bench, name):
+    assert_gpu_gives_pytorchs_answers(bench, {name: kernel_cases.build(KERNELS, name)}, SCHEMES)
+
+
+@pytest.mark.full(shard="gpu")
+@pytest.mark.parametrize("name", SMALL)
+def test_the_zoo_under_each_scheme(bench, name):
+    assert_gpu_gives_pytorchs_answers(bench, {name: zoo.build(name, SMALL)}, SCHEMES)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_other_kernels_are_refused(name):
+    with pytest.raises(penlight.UnsupportedOpsError, match=REFUSED[name]):
+        penlight.convert(*kernel_cases.build(KERNELS, name), target="gpu")
+
+
 @pytest.mark.slow
-def test_the_accelerator_runs_the_whole_zoo(tmp_path):
-    assert_gpu_gives_pytorchs_answers({name: zoo.build(name, SMALL) for name in SMALL}, tmp_path)
+@pytest.mark.parametrize("name", ONCE_WRONG)
+def test_what_the_accelerator_mishandles_is_spelled_otherwise(bench, name):
+    assert_gpu_gives_pytorchs_answers(bench, {name: kernel_cases.build(KERNELS, name)})
 
 
-@needs_driver
 @pytest.mark.slow
-def test_forms_that_the_accelerator_would_refuse_or_get_wrong_are_avoided(tmp_path):
+@pytest.mark.parametrize("name", HALF)
+def test_steps_stay_within_float16_and_mean_the_same_in_float32(bench, name):
+    (subject,) = assert_gpu_gives_pytorchs_answers(bench, {name: kernel_cases.build(HALF, name)}).values()
+
+    assert subject.fault("float", subject.answers(subject.float)) is None
+
+
+@pytest.mark.slow
+def test_without_those_spellings_float16_overflows(bench):
+    subject = sweep.Subject(*kernel_cases.build(HALF, "rms_norm"), "gpu-float32")
+
+    assert bench.fault(subject, "float", "gpu") and not bench.fault(subject, "float", "gpu-float32")
+
+
+@pytest.mark.slow
+def test_a_layer_that_the_gpu_has_no_kernel_for_is_stored_otherwise(bench):
+    edge = penlight.convert(*kernel_cases.build(KERNELS, "depthwise"), target="gpu", quantize="dynamic_int8")
+
+    assert "no DEPTHWISE_CONV_2D with weight_int8 weights, so those are stored as fp16" in str(edge.report)
+    assert edge.report.checked_on["the GPU accelerator, in float16"].startswith("within")
+    assert "the classic GPU delegate" in edge.report.not_checked_on
+
+
+@pytest.mark.slow
+def test_an_activation_beyond_float16_is_named_with_the_remedy(bench):
+    def forward(x, wide, narrow):
+        return narrow(wide(x).exp())
+
+    model, x = Function(forward, wide=nn.Linear(8, 8), narrow=nn.Linear(8, 2)), torch.randn(4, 8) * 16
+
+    with pytest.raises(penlight.UnsupportedOpsError, match=r'(?s)aten\.exp.*wide\(x\).*65504.*target="gpu-float32"'):
+        penlight.convert(model, x, target="gpu")
+
+
+@pytest.mark.slow
+def test_without_a_gpu_the_report_says_so(monkeypatch):
+    monkeypatch.setenv("VK_ICD_FILENAMES", "")
+    monkeypatch.setenv("VK_LOADER_DRIVERS_DISABLE", "*")
+
+    report = penlight.convert(torch.tanh, torch.randn(1, 4), target="gpu").report
+
+    assert report.not_checked_on["the GPU accelerator, in float16"] == "no GPU was found"
+
+
+@pytest.mark.parametrize("recipe", ["int4", "int16x8", "weight_int8", penlight.Recipe("fp16", sparse=True)])
+def test_a_scheme_that_the_gpu_lacks_is_refused_before_any_work(recipe):
+    with pytest.raises(penlight.UsageError, match=r"The GPU accelerator (has|takes) no"):
+        penlight.convert(lambda x: 1 / 0, torch.randn(1), target="gpu", quantize=recipe, calibration=[])
+
+
+@pytest.mark.parametrize("name", ["batch_matmul", "rounding", "comparisons"])
+def test_files_keep_to_the_classic_delegate_too(name):
+    case = kernel_cases.build(KERNELS, name)
+
+    def obstacles(target):
+        return list(
+            classic_obstacles(read_sound_model(penlight.convert(*case, target=target, verify=False).model_content()))
+        )
+
+    assert obstacles("cpu") and not obstacles("gpu")
+
+
+@pytest.mark.slow
+def test_forms_that_the_accelerator_would_refuse_or_get_wrong_are_avoided(bench):
     table, batched = torch.randn(5, 6), torch.randn(2, 3, 5, 6)
     functions = {
         "constants": (lambda x, y: (table - x, x[:1] * table, y + batched), [(5, 6), (1, 3, 5, 6)]),
@@ -68,17 +160,16 @@ def test_forms_that_the_accelerator_would_refuse_or_get_wrong_are_avoided(tmp_pa
     ):
         case = getattr(reported_cases, name)()
         models[name] = case.model, case.args
-    assert_gpu_gives_pytorchs_answers(models, tmp_path)
+    assert_gpu_gives_pytorchs_answers(bench, models, runtime="gpu-float32")
 
 
-@needs_driver
 @pytest.mark.slow
-def test_a_tied_table_too_large_for_one_buffer_is_cut_up_and_still_stored_once(tmp_path):
+def test_a_tied_table_too_large_for_one_buffer_is_cut_up_and_still_stored_once(bench):
     model = nn.Sequential(nn.Embedding(130_000, 272), nn.Linear(272, 130_000), nn.ReLU()).eval()
     model[1].weight = model[0].weight
 
-    assert_gpu_gives_pytorchs_answers({"tied": (model, (torch.tensor([[3, 129_999]]),))}, tmp_path)
-    assert (tmp_path / "tied.tflite").stat().st_size < 1.01 * model[0].weight.nbytes
+    made = assert_gpu_gives_pytorchs_answers(bench, {"tied": (model, (torch.tensor([[3, 129_999]]),))})
+    assert made["tied"].float.report.size_bytes < 1.01 * model[0].weight.nbytes
 
 
 def test_an_op_that_the_gpu_lacks_is_refused_with_its_line():

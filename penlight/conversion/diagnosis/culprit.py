@@ -78,7 +78,7 @@ class _Diagnosis:
         self.failure, self.stage, self.error, self.options = failure, failure.stage, failure.error, failure.options
         self.files: dict[str, Callable[[], str]] = {}
         """They are made only if a folder is wanted."""
-        self.keywords = {k: v for k, v in self.options.shaping().items() if v != Options().shaping()[k]}
+        self.keywords = {k: v for k, v in self.options.shaping().items() if v != Options().shaping().get(k)}
         self.keywords.pop("quantizing", None)
         if models := failure.models:
             self.files["aten.txt"] = lambda: "\n\n".join(repro.aten_text(model.body) for model in models)

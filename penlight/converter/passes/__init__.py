@@ -33,6 +33,7 @@ def optimizations(quantizing: bool = False, pinned: Collection[str] = ()) -> Ite
 def legalizations(target: Target) -> Iterator[tuple[str, Pass]]:
     """These leave only what the builtins of the target can run."""
     fitting = fitting_for(target)
+    yield from fitting.first
     yield "suit delegates", functools.partial(rewrite, rules=delegates.RULES + fitting.early)
     yield "fit limits", functools.partial(limits.fit_limits, max_rank=target.max_rank)
     # Fitting ranks may have added broadcasts.

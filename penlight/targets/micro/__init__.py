@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from penlight.errors import ParityError, UsageError
 from penlight.flatbuffer.soundness import read_sound_model
 from penlight.flatbuffer.writer import INLINE_LIMIT, buffer_size
-from penlight.runtime.calls import Arrays
-from penlight.runtime.edge_model import EdgeModel
-from penlight.runtime.measure import Tolerance, measure
-from penlight.runtime.report import Parity
 from penlight.targets.micro import interpreter
 from penlight.targets.micro.arena import estimate_arena
 from penlight.targets.micro.limits import micro_obstacles, takes_integers
 from penlight.targets.target import Target
+
+if TYPE_CHECKING:
+    from penlight.targets.trial import Trial
 
 
 def shorten_names(model: schema.ModelT) -> None:
@@ -29,27 +30,18 @@ def shorten_names(model: schema.ModelT) -> None:
         tensor.name = np.base_repr(number, 36).encode()
 
 
-def _check(edge: EdgeModel, inputs: Arrays, tolerance: Tolerance) -> None:
-    """Micro's kernels round integers otherwise than LiteRT's, so only a float file's values are compared."""
+def _check(trial: Trial) -> None:
+    edge, report = trial.edge, trial.edge.report
+    report.not_checked_on["CMSIS-NN's kernels"] = "their source was read, but they were not run"
     if not interpreter.is_installed():
-        edge.report.notes.append("The file was not run on TFLite Micro. Install penlight[micro] to have that checked.")
+        report.not_checked_on[TARGET.title] = "install penlight[micro] to have that checked"
         return
-    interface = edge.executable.interface(None)
-    inputs = inputs | {i.name: edge.executable.explicit_state(i) for i in interface.inputs if i.name not in inputs}
     content = edge.model_content()
-    estimate = estimate_arena(read_sound_model(content))
-    run = interpreter.try_on_micro(content, estimate, list(inputs.values()), len(interface.outputs))
-    expected = edge.executable.run(interface, inputs)
-    edge.reset_state()
-    if edge.report.quantization is None and not any(info.scale for info in interface.outputs):
-        labels = {"case": "samples", "expected_from": "LiteRT", "actual_from": "TFLite Micro"}
-        pairs = zip(interface.outputs, run.outputs, strict=False)
-        found = Parity(
-            tuple(measure(expected[o.name], x, tolerance, random=False, output=o.name, **labels) for o, x in pairs)
-        )
-        if not found:
-            raise ParityError(f"LiteRT gives PyTorch's answers, but TFLite Micro's kernels do not.\n\n{found}")
-    edge.report.notes.append(f"The file ran on TFLite Micro, in an arena of {run.arena_bytes} bytes.")
+    run = interpreter.try_on_micro(content, estimate_arena(read_sound_model(content)))
+    if not (found := trial.on("micro")):
+        raise ParityError(f"LiteRT gives PyTorch's answers, but TFLite Micro's kernels do not.\n\n{found}")
+    trial.record("micro", found)
+    report.notes.append(f"The file ran on TFLite Micro, in an arena of {run.arena_bytes} bytes.")
 
 
 TARGET = Target(
@@ -57,6 +49,7 @@ TARGET = Target(
     "TFLite Micro",
     several_signatures=False,
     hybrid=False,
+    scales_by_channel=lambda operator, bits: (operator, bits) != ("FULLY_CONNECTED", 16),  # in CMSIS-NN
     takes_integers=takes_integers,
     obstacles=micro_obstacles,
     advice='Use quantize="int8", or keep this layer in float with a Recipe.',

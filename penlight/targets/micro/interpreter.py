@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from penlight.errors import ExecutionError
+from penlight.flatbuffer.soundness import read_sound_model
+from penlight.runtime.storage import Storage
 from penlight.support.isolation import CrashError, call_isolated
 from penlight.support.quiet import captured_native_stderr
+from penlight.targets.micro.arena import estimate_arena
 
 _STEP = 256
 
@@ -37,16 +41,57 @@ def _run(content: bytes, arena_bytes: int, inputs: Sequence[np.ndarray]) -> Any:
     return interpreter
 
 
-def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count: int) -> MicroRun:
+def _roomy(estimate: int) -> int:
+    return 4 * estimate + (1 << 20)
+
+
+class MicroSession:
+    """Micro knows the first subgraph's inputs and outputs by position alone."""
+
+    def __init__(self, storage: Storage) -> None:
+        if not is_installed():
+            raise ExecutionError("TFLite Micro is not installed. Install penlight[micro].")
+        model = read_sound_model(content := bytes(storage.content))
+        graph, signed = model.subgraphs[0], [entry for entry in model.signatureDefs or () if not entry.subgraphIndex]
+
+        def names(side: str) -> list[str]:
+            known = {end.tensorIndex: end.name for entry in signed for end in getattr(entry, side)}
+            return [known.get(index, graph.tensors[index].name).decode() for index in getattr(graph, side)]
+
+        self.inputs, self.outputs = names("inputs"), names("outputs")
+        self.signatures = [entry.signatureKey.decode() for entry in signed]
+        with _explained():
+            self.interpreter = _run(content, _roomy(estimate_arena(model)), ())
+
+    def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self.signatures and signature not in self.signatures:
+            raise ExecutionError(f'TFLite Micro runs the first signature alone, "{self.signatures[0]}".')
+        try:
+            for index, name in enumerate(self.inputs):
+                self.interpreter.set_input(inputs[name], index)
+            self.interpreter.invoke()
+        except (RuntimeError, ValueError) as error:
+            raise ExecutionError(f"TFLite Micro cannot run the file: {error}") from None
+        return {name: self.interpreter.get_output(index) for index, name in enumerate(self.outputs)}
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[list[str]]:
+    """Micro gives its reasons in the log."""
     failure = None
     with captured_native_stderr() as log:
         try:
-            interpreter = _run(content, roomy, inputs)
-            interpreter.print_allocations()
+            yield log
         except (RuntimeError, ValueError) as error:
             failure = error
     if failure is not None:
         raise ExecutionError(f"TFLite Micro cannot run the file: {' '.join(log[:2]) or failure}")
+
+
+def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count: int) -> MicroRun:
+    with _explained() as log:
+        interpreter = _run(content, roomy, inputs)
+        interpreter.print_allocations()
     used = re.search(r"Arena allocation total (\d+)", "\n".join(log))
     size, step = (-(-int(used[1]) // _STEP) * _STEP if used else roomy), _STEP
     while True:  # planning the arena takes some room that is free again afterwards
@@ -60,6 +105,6 @@ def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count:
 def try_on_micro(content: bytes, estimate: int, inputs: Sequence[np.ndarray] = (), output_count: int = 0) -> MicroRun:
     """Without inputs the model is only loaded."""
     try:
-        return call_isolated(_try, content, 4 * estimate + (1 << 20), inputs, output_count)
+        return call_isolated(_try, content, _roomy(estimate), inputs, output_count)
     except CrashError as error:
         raise ExecutionError(f"TFLite Micro cannot run the file: {error}.") from None

@@ -35,8 +35,8 @@ _TYPES_OF_OPS = {
 TYPES = {name: types.split() for types, names in _TYPES_OF_OPS.items() for name in names.split()}
 """For each builtin, the types of data that it takes. An empty list stands for all."""
 
-RANKS = {"BROADCAST_TO": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 5}
-"""Where they are lower than LiteRT's."""
+RANKS = {"BROADCAST_TO": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
+"""Where they are lower than LiteRT's. That of TRANSPOSE is CMSIS-NN's."""
 MOST_CONCATENATED = 10
 
 _DATA_OPERAND = {"SPLIT": 1, "SELECT_V2": 1, "FILL": 1, "EMBEDDING_LOOKUP": 1, "TRANSPOSE_CONV": 2}
@@ -83,6 +83,12 @@ def _problem(model: schema.ModelT, graph: schema.SubGraphT, operator: schema.Ope
             return "TFLite Micro has no scales by block"
     if any(tensor.sparsity is not None for tensor in inputs):
         return "TFLite Micro has no sparse weights"
+    if name == "FULLY_CONNECTED" and data and type_name(data[0]) != "float32":
+        scales = inputs[1].quantization.scale if len(inputs) > 1 and inputs[1].quantization else None
+        if type_name(data[0]) == "int16" and scales is not None and len(scales) > 1:
+            return "CMSIS-NN has no scale for each channel of an int16x8 linear layer"
+        if type_name(data[0]) == "int8" and not 2 <= len(tensors[-1].shape) <= 4:
+            return "CMSIS-NN takes 2 to 4 axes for an int8 linear layer"
     if name in RANKS and any(len(tensor.shape) > RANKS[name] for tensor in tensors):
         return f"TFLite Micro takes at most {RANKS[name]} axes for it"
     if name == "CONCATENATION" and len(inputs) > MOST_CONCATENATED:

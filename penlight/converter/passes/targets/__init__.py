@@ -16,6 +16,8 @@ class Fitting:
     """Before ranks and dtypes are fitted to the builtins."""
     late: Rules = field(default_factory=Rules)
     last: Sequence[tuple[str, Pass]] = ()
+    first: Sequence[tuple[str, Pass]] = ()
+    """Before any rule, on the graph as it was optimized."""
 
 
 def fitting_for(target: Target) -> Fitting:

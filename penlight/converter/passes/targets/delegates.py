@@ -26,6 +26,16 @@ _FAST_TAPS = 25
 """XNNPACK has depthwise kernels for windows up to this size. Larger ones run six times slower."""
 
 
+def logical_reduction_in_floats(kernel: k.Kernel, x: Value, **attrs: Any) -> Value:
+    return (k.reduce_max if kernel is k.reduce_any else k.reduce_min)(ops.cast(x, F32), **attrs) > 0
+
+
+def divide_by_product(x: Value, divisor: Value, *, activation: str) -> Value | None:
+    if divisor.constant is None or not (np.abs(divisor.constant.load()) > 1e-4).all():
+        return None
+    return k.mul(x, 1.0 / divisor, activation=activation)
+
+
 @rule(k.broadcast_to)
 def broadcast_by_product(x: Value, *, shape: Shape) -> Value | None:
     """broadcast(x) -> x * ones. No delegate has BROADCAST_TO."""

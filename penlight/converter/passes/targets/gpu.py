@@ -8,16 +8,21 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
+
 from penlight.converter import kernels as k
 from penlight.converter import ops
-from penlight.converter.ir import dims
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.constants import Constant, digest
 from penlight.converter.ir.dims import Shape
-from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.dtypes import BOOL, F32, I32, I64
 from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.passes.algebra import POINTWISE
 from penlight.converter.passes.rewrite import Rebuilder, Rules
-from penlight.converter.passes.targets import Fitting
+from penlight.converter.passes.targets import Fitting, classic_gpu, delegates, half
+from penlight.converter.passes.targets.padded_channels import clean_padding
 from penlight.errors import Problem, UnsupportedOpsError
+from penlight.support.quiet import captured_native_stderr
 from penlight.targets import gpu
 
 RULES = rule = Rules()
@@ -25,15 +30,96 @@ RULES = rule = Rules()
 FOUR_AXES = four_axes = Rules()
 """After."""
 
+_LAYERS = (k.conv_2d, k.depthwise_conv_2d, k.transpose_conv, k.fully_connected, k.batch_matmul)
+_FOLDABLE = (
+    *_LAYERS,
+    *POINTWISE,
+    k.max_pool_2d,
+    k.average_pool_2d,
+    k.resize_nearest,
+    k.resize_bilinear,
+    k.gather,
+    k.pad,
+)
+
 MAX_BUFFER_BYTES = 1 << 27
 """All that WebGPU and Vulkan promise. The accelerator refuses a weight that its GPU cannot hold in one buffer."""
 _ALIGNMENT = 32
 """The accelerator pads a weight's axes, and int4 needs whole blocks."""
 
 
+@rule(*_FOLDABLE)
+@four_axes(*_FOLDABLE)
+def fold_constants(kernel: k.Kernel, *operands: Value, **attrs: Any) -> Value | None:
+    """The accelerator takes no op without a tensor that is computed, such as a convolution of a table of positions."""
+    inputs = [operand.constant for operand in operands if operand.constant is not None]
+    if not inputs or len(inputs) < len(operands) or dims.symbols(tuple(attrs.values())):
+        return None
+    (result,) = kernel.result_types(operands, attrs)
+
+    def compute(*arrays: np.ndarray) -> np.ndarray:
+        with captured_native_stderr():  # JAX announces its devices
+            return np.asarray(kernel.reference(np, *arrays, **attrs))
+
+    key = digest(kernel.name, attrs, 0, [constant.key for constant in inputs])
+    return builder.current().constant(Constant(key, *result, compute, inputs))
+
+
+@rule(k.equal, k.not_equal, k.batch_matmul, k.sub, k.div, k.maximum, k.minimum)
+def tell_operands_apart(kernel: k.Kernel, a: Value, b: Value, **attrs: Any) -> Value | None:
+    """The accelerator refuses an op that reads one tensor twice, or dies of it."""
+    return kernel(a, _copy(b), **attrs) if a is b else None
+
+
+@rule(k.reverse)
+def reverse_by_gather(x: Value, *, axis: int) -> Value | None:
+    return ops.take(x, ops.constant(np.arange(x.shape[axis])[::-1], I32), axis) if type(x.shape[axis]) is int else None
+
+
 @rule(k.arg_min)
 def smallest_as_largest(x: Value, *, axis: int) -> Value:
     return k.arg_max(-ops.cast(x, F32), axis=axis)
+
+
+@rule(k.div)
+def divide_by_product(x: Value, divisor: Value, *, activation: str) -> Value | None:
+    """A constant is padded with zeros, which it is safe to multiply by."""
+    return None if divisor.size == 1 else delegates.divide_by_product(x, divisor, activation=activation)
+
+
+@rule(k.arg_max)
+def fill_padding_for_largest(x: Value, *, axis: int) -> Value | None:
+    """The zeros that pad the last axis would be taken for larger than any negative value. The first entry stands in."""
+    if axis != x.rank - 1 or type(x.shape[axis]) is not int or x.shape[axis] % 4 == 0:
+        return None
+    places = ops.constant(np.pad(np.arange(x.shape[axis]), (0, -x.shape[axis] % 4)), I32)
+    return k.arg_max(ops.take(x, places, axis), axis=axis)
+
+
+@rule(k.cast)
+def skip_int64(x: Value, *, to: str) -> Value | None:
+    """Torch counts in int64, which the GPU lacks."""
+    widening = x.made_by(k.cast) if x.dtype == I64 else None
+    source = widening.operands[0] if widening else None
+    if source is None or (source.dtype == F32 and not source.made_by(k.cumsum)):
+        return None
+    return k.cast(source, to=to)
+
+
+@rule(k.dynamic_update_slice)
+def update_on_four_axes(x: Value, update: Value, begin: Value) -> Value | None:
+    """The accelerator dies of a constant to update, and of fewer axes."""
+    if x.rank >= gpu.MAX_RANK and x.constant is None:
+        return None
+    base = x if x.constant is None else x + ops.cast(ops.narrow(begin, 0, 0, 1), x.dtype) * 0
+    begin = ops.concatenate([ops.full([max(0, gpu.MAX_RANK - x.rank)], 0, begin.dtype), begin], 0)
+    return ops.reshape(k.dynamic_update_slice(_lifted(base), _lifted(update), begin), x.shape)
+
+
+@rule(k.cumsum)
+def count_in_floats(x: Value, *, axis: int) -> Value | None:
+    """The GPU sums floats alone. In float16 they are whole up to 2048."""
+    return None if x.dtype == F32 else ops.cast(k.cumsum(ops.cast(x, F32), axis=axis), x.dtype)
 
 
 @rule(k.transpose_conv)
@@ -208,4 +294,9 @@ def equalize_ranks(graph: Graph) -> Graph:
     return _EqualRanks().run(graph)
 
 
-FITTING = Fitting(RULES, FOUR_AXES, [("equalize ranks", equalize_ranks), ("check for the GPU", refuse_the_rest)])
+_LAST = [
+    ("clean padded channels", clean_padding),
+    ("equalize ranks", equalize_ranks),
+    ("check for the GPU", refuse_the_rest),
+]
+FITTING = Fitting(RULES + classic_gpu.RULES, FOUR_AXES, _LAST, first=half.PASSES)

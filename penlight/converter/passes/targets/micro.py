@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from penlight.converter.ir.graph import Graph, Node, Value
 from penlight.converter.kernels.composite import composite
 from penlight.converter.passes.ranks import lower_rank
 from penlight.converter.passes.rewrite import Rebuilder, Replacement, Rules, settle
-from penlight.converter.passes.targets import Fitting
+from penlight.converter.passes.targets import Fitting, delegates
 from penlight.errors import Problem, Source, Unsupported, UnsupportedOpsError
 from penlight.targets.micro import limits
 
@@ -68,9 +68,7 @@ def _power(x: Value, exponent: Value) -> Value | None:
     return k.exp(k.log(x) * exponent) if positive or fractional else None
 
 
-@rule(k.reduce_any, k.reduce_all)
-def _logical_reduction(kernel: k.Kernel, x: Value, **attrs: Any) -> Value:
-    return (k.reduce_max if kernel is k.reduce_any else k.reduce_min)(ops.cast(x, F32), **attrs) > 0
+rule(k.reduce_any, k.reduce_all)(delegates.logical_reduction_in_floats)
 
 
 @rule(k.select)
@@ -135,6 +133,9 @@ def _replacement(node: Node, operands: list[Value]) -> Replacement:
     kernel = node.kernel
     if node.regions or kernel is k.fake_quant:
         return None
+    if kernel is k.fully_connected and not 2 <= operands[0].rank <= 4:  # as CMSIS-NN needs
+        rows = ops.reshape(operands[0], (-1, operands[0].shape[-1]))
+        return ops.reshape(kernel(rows, *operands[1:], **node.attrs), node.result.shape)
     name = kernel.builtin(operands, node.attrs).name.upper()
     typed = [*operands[kernel.data][:1], *(node.results if kernel is k.cast else ())]
     missing = [value.dtype for value in typed if name in limits.TYPES and not limits.takes(name, value.dtype.name)]
@@ -178,9 +179,11 @@ def _refuse_dynamic_sizes(graph: Graph) -> None:
         raise UnsupportedOpsError(problems)
 
 
-def fit_micro(graph: Graph) -> Graph:
+def fit_micro(graph: Graph, coprocessor_has: Callable[[Node], bool] = lambda node: False) -> Graph:
     _refuse_dynamic_sizes(graph)
-    return settle(_Inliner().run(graph), _replacement)
+    return settle(
+        _Inliner().run(graph), lambda node, operands: None if coprocessor_has(node) else _replacement(node, operands)
+    )
 
 
 FITTING = Fitting(last=[("fit micro", fit_micro)])

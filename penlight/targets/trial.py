@@ -1,0 +1,92 @@
+"""A finished file on its target's own runtime, against the float file, which has been compared with PyTorch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from penlight.errors import Source
+from penlight.runtime import calls
+from penlight.runtime.calls import Arrays
+from penlight.runtime.edge_model import EdgeModel
+from penlight.runtime.measure import Tolerance, measure
+from penlight.runtime.report import Difference, Parity
+from penlight.targets import runtimes
+from penlight.targets.target import Obstacle
+
+ROUNDING = 0.02
+"""What float16, or another kernel's rounding of integers, may cost, as a share of an output's magnitude."""
+_LOSS_MARGIN = 2
+"""On its target, a quantized file may lose this many times what it loses on this CPU."""
+
+
+def answers(edge: EdgeModel, signature: str, inputs: Arrays) -> Arrays:
+    """Of a first call, with floats for quantized inputs and outputs."""
+    interface = edge.executable.interface(signature)
+    outputs = edge.executable.run(interface, calls.check_inputs(interface, inputs))
+    return {info.name: info.to_floats(outputs[info.name]) for info in interface.outputs}
+
+
+def compare(
+    expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, on_cpu: np.ndarray | None = None, **labels: Any
+) -> Difference:
+    """With `on_cpu`, the same file's answer here, the runtime is taken to round in a way of its own."""
+    if on_cpu is None:
+        return measure(expected, actual, tolerance, **labels)
+    if expected.dtype.kind != "f":  # a rounded score may move an argmax, so the floats decide
+        return dataclasses.replace(measure(expected, actual, tolerance, **labels), problem=None)
+    loss = measure(expected, on_cpu, tolerance, **labels)
+    allowed = tolerance.atol + max(ROUNDING, tolerance.rtol) * loss.magnitude + _LOSS_MARGIN * loss.max_error
+    masks = (np.abs(expected) >= 1e30) & (np.sign(expected) * actual >= 1e4)  # as large as float16 gets
+    return measure(expected, np.where(masks, expected, actual), Tolerance(0, allowed), **labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    edge: EdgeModel
+    float_edge: EdgeModel
+    inputs: Mapping[str, Arrays]
+    """By signature."""
+    tolerance: Tolerance
+    source_of: Callable[[Obstacle], Source]
+
+    @property
+    def quantized(self) -> bool:
+        """By us, or in training."""
+        return self.edge.report.quantization is not None or "QUANTIZE" in self.edge.report.op_counts
+
+    def on(self, runtime: str, half: bool = False) -> Parity:
+        """Raises ExecutionError if the runtime does not run the file."""
+        with runtimes.isolated(self.edge, runtime) as there:
+            return Parity(tuple(self._differences(there, runtime, rounds=half or self.quantized)))
+
+    def record(self, runtime: str, parity: Parity) -> None:
+        self.edge.report.checked_on[runtimes.TITLES[runtime]] = summary(parity)
+
+    def _differences(self, there: EdgeModel, runtime: str, rounds: bool) -> Iterator[Difference]:
+        reference, here = (runtimes.on_runtime(edge, "cpu") for edge in (self.float_edge, self.edge))
+        labels = {"case": "samples", "expected_from": "the float file", "actual_from": runtimes.TITLES[runtime]}
+        for signature, inputs in self.inputs.items():
+            expected, actual = answers(reference, signature, inputs), answers(there, signature, inputs)
+            on_cpu = answers(here, signature, inputs) if self.quantized else expected
+            for info in self.edge.executable.interface(signature).outputs:
+                if not info.random:
+                    known = on_cpu[info.name] if rounds else None
+                    yield compare(
+                        expected[info.name], actual[info.name], self.tolerance, known, output=info.name, **labels
+                    )
+
+
+def moved_integers(parity: Parity) -> list[str]:
+    return [found.output for found in parity.differences if not found.allowed and found.max_error]
+
+
+def summary(parity: Parity) -> str:
+    floats = [found.relative_error for found in parity.differences if found.allowed]
+    moved = moved_integers(parity)
+    return f"within {max(floats, default=0):.2g} of the output's magnitude" + (
+        f", but rounding changes integers in {', '.join(moved)}" if moved else ""
+    )
