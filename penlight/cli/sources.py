@@ -178,6 +178,8 @@ def load_source(
     else:
         weights = None if arguments.weights is None else read_weights(arguments.weights)
         loaded = {"pt2": _load_program, "torchscript": _load_script, "code": load_code}[kind](arguments.source)
+        if weights is None and arguments.source.startswith("torchvision."):
+            loaded = loaded._replace(notes=("The weights are random. Give --weights, or name it torchvision:NAME.",))
         if weights is not None:
             loaded = loaded._replace(notes=load_weights(loaded.model, weights, arguments.weights))
     if not isinstance(loaded.model, ExportedProgram):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from penlight.cli import arrays, flags, images
 from penlight.cli.labels import read_labels
@@ -37,7 +37,7 @@ def given_settings(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-def with_defaults(settings: Settings, loaded: Loaded) -> dict[str, object]:
+def with_defaults(settings: Settings, loaded: Loaded) -> dict[str, Any]:
     """The keywords of `convert_task`. A source's own sample gives the size."""
     settings = settings.completed(**loaded.defaults)
     sample = loaded.args[0] if isinstance(loaded.args, tuple | list) and loaded.args else loaded.args

@@ -145,7 +145,7 @@ def _unpack(data: bytes, kind: str | list[str], place: int) -> Any:
         places = range(start + 4, start + 4 + width * root.Get(numbers.Uint32Flags, start), width)
         return [_unpack(data, kind[0], item) for item in places]
     table = Table(data, start)
-    found = {}
+    found: Document = {}
     for slot, name, field in _slots(kind):
         offset = table.Offset(4 + 2 * slot)
         if isinstance(field, _Enum):

@@ -91,5 +91,6 @@ class Checkpoint:
     def model(self, model_class: type[PreTrainedModel]) -> LoadedModel:
         """In float32. Pickled weights are read by torch's weights-only loader, which runs no code."""
         options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
-        model, found = self.load(model_class, "weights", "Check its files.", **options)
+        loader: Loader[tuple[PreTrainedModel, dict[str, list[str]]]] = model_class
+        model, found = self.load(loader, "weights", "Check its files.", **options)
         return LoadedModel(model, sorted(found["missing_keys"]), sorted(found["unexpected_keys"]))

@@ -7,20 +7,17 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from penlight.cli import arrays, calls, flags
-from penlight.cli.output import Outcome, table, working
+from penlight.cli.output import Outcome, Summary, table, working
 from penlight.inspection import wording
 from penlight.inspection.profile import OpTime, time_ops
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import load
 from penlight.support import progress
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 _MODULES_SHOWN = 25
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 5, 10_000
@@ -62,7 +59,7 @@ def _time_ops(path: str, signature: str, inputs: Arrays, threads: int) -> list[O
     )
 
 
-def _profile(ops: list[OpTime]) -> tuple[dict[str, object], list[Table | str]]:
+def _profile(ops: list[OpTime]) -> tuple[dict[str, object], Summary]:
     """A module's time includes that of its children."""
     by_op, by_module = defaultdict[str, float](float), defaultdict[str, float](float)
     for op in ops:
@@ -75,7 +72,7 @@ def _profile(ops: list[OpTime]) -> tuple[dict[str, object], list[Table | str]]:
     largest = sorted(by_module, key=lambda name: -by_module[name])[:_MODULES_SHOWN]
     op_rows = ([name, counts[name], f"{ms:.3f}", f"{ms / total:.1%}", outside[name] or ""] for name, ms in kinds)
     module_rows = ([name, f"{ms:.3f}", f"{ms / total:.1%}"] for name, ms in by_module.items() if name in largest)
-    summary: list[Table | str] = [
+    summary: Summary = [
         f"\nEach op timed alone, which sums to {total:.3g} ms:",
         table(op_rows, ("op", "count", "ms", "share", "outside XNNPACK"), (1, 2, 3, 4)),
         "",
@@ -83,7 +80,7 @@ def _profile(ops: list[OpTime]) -> tuple[dict[str, object], list[Table | str]]:
     ]
     if untimed := Counter(op.op for op in ops if op.ms is None):
         summary.append(f"These cannot run alone, and were not timed: {wording.counts(untimed)}.")
-    found = {
+    found: dict[str, object] = {
         "ops": [op._asdict() for op in ops],
         "by_op": dict(kinds),
         "by_module": by_module,
@@ -111,7 +108,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     header = ("threads", "load", "first call", *_PERCENTILES, "runs")
     title = f"Milliseconds on the CPU, for {', '.join(f'{name}{shape}' for name, shape in shapes.items()) or 'a call'}:"
     data = {"signature": signature.interface.name, "shapes": shapes, "results": results}
-    summary: list[Table | str] = [title, table(map(_row, results), header, range(len(header)))]
+    summary: Summary = [title, table(map(_row, results), header, range(len(header)))]
     if not arguments.profile:
         return Outcome(data, summary)
     profile, tables = _profile(ops)

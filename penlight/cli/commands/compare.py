@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from penlight.cli import arrays, calibration, calls, flags
-from penlight.cli.output import Outcome, table, working
+from penlight.cli.output import Outcome, Summary, table, working
 from penlight.errors import UsageError
 from penlight.inspection import wording
 from penlight.runtime.calls import Arrays
@@ -146,7 +146,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     origin = (
         "a made-up input. Give real ones with --data or --input" if made_up else f"{len(first)} of the given inputs"
     )
-    summary = [
+    summary: Summary = [
         table(sides, ("", arguments.first, arguments.second, "ratio"), (1, 2, 3)),
         "",
         table(map(_row, outputs), ("output", "max error", "mean error", "cosine", "top-1 agreement"), (1, 2, 3, 4)),

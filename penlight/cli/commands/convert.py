@@ -68,13 +68,14 @@ def _for_task(
     import penlight
     from penlight.cli import sources
 
+    limit = arguments.calibration_limit or calibration.USUAL_LIMIT
     loaded, _ = sources.load_source(arguments, kind, settings.task)
     edge = penlight.convert_task(
         loaded.model,
         **task_options.with_defaults(settings, loaded),
         sample=given[0].photo if given else None,
         quantize=recipe,
-        calibration=data and calibration.spread(data.images, arguments.calibration_limit or calibration.USUAL_LIMIT),
+        calibration=None if data is None else calibration.spread(data.images, limit),
         verify=not arguments.no_verify,
         **_options(arguments),
     )

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import argparse
 import zipfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from penlight.cli import arrays, calls, flags, images, predictions
-from penlight.cli.output import Outcome, table, working
+from penlight.cli.output import Outcome, Summary, table, working
 from penlight.cli.paths import check_output
 from penlight.support.files import atomic_file
 from penlight.tasks.vision.photos import as_picture
-
-if TYPE_CHECKING:
-    from rich.table import Table
 
 _FOR_CATEGORIES = ("top", "threshold", "draw")
 _VALUES_IN_JSON = 4096
@@ -65,11 +62,9 @@ def run(arguments: argparse.Namespace) -> Outcome:
         inputs, invented = calls.inputs_for(signature, given, arguments.mean, arguments.std)
         (outputs,) = calls.outputs_of(signature, [inputs], arguments.threads)
     described = {name: _describe(array) for name, array in outputs.items()}
-    data = {"signature": signature.interface.name, "made_up": invented, "outputs": described}
+    data: dict[str, object] = {"signature": signature.interface.name, "made_up": invented, "outputs": described}
     header = ("output", "type", "min", "mean", "max", "max at", "values")
-    summary: list[Table | str] = [
-        table((_row(name, outputs[name], x) for name, x in described.items()), header, (2, 3, 4))
-    ]
+    summary: Summary = [table((_row(name, outputs[name], x) for name, x in described.items()), header, (2, 3, 4))]
     picture = next((as_picture(item.photo) for item in given if item.photo), None)
     seen = (
         picture

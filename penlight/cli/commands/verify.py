@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from penlight.cli import arrays, calls, flags, kinds
-from penlight.cli.output import Outcome, table, working
+from penlight.cli.output import Outcome, Summary, table, working
 from penlight.errors import UsageError
 from penlight.runtime.interface import TensorInfo
 from penlight.runtime.measure import Tolerance, measure
@@ -121,5 +121,5 @@ def run(arguments: argparse.Namespace) -> Outcome:
     keys = ("output", "case", "max_error", "magnitude", "ok", "problem")
     data = [{**{key: getattr(found, key) for key in keys}, "cosine": cosine} for found, cosine in results]
     header = ("output", "call", "max error", "magnitude", "cosine", "result")
-    summary = [table(_rows(results), header, (2, 3, 4)), *source.notes, verdict]
+    summary: Summary = [table(_rows(results), header, (2, 3, 4)), *source.notes, verdict]
     return Outcome({"signature": interface.name, "outputs": data, "notes": source.notes}, summary, ok)

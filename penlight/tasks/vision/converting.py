@@ -50,6 +50,14 @@ def _with_float_head(recipe: Recipe, settings: Settings) -> Recipe:
     return dataclasses.replace(recipe, layers={**recipe.layers, "postprocessing": FLOAT})
 
 
+def _listed(calibration: str | os.PathLike[str] | Iterable[Photo]) -> Iterable[Photo]:
+    if not isinstance(calibration, str | os.PathLike):
+        return calibration
+    if not (found := photos.find_photos(Path(calibration).expanduser())):
+        raise UsageError(f"{calibration} is no folder of photos. Give one with .jpg or .png files.")
+    return found
+
+
 def _notes(given: Settings, found: Settings) -> Iterator[str]:
     if given.mean is None and given.std is None:
         yield "The model is given pixels from 0 to 1. If it expects them normalized, give mean and std."
@@ -85,9 +93,9 @@ def convert_task(
 
     What is not given comes from the config of a transformers or timm model. `options` are those of `convert`.
     """
-    given = Settings(
-        task, size, labels, mean, std, colors, activation, box_format, box_units, background, nms_iou, max_detections
-    )
+    of_image: tuple[Any, ...] = size, labels, mean, std, colors  # which Settings checks, and brings to one form
+    of_outputs = activation, box_format, box_units, background, nms_iou, max_detections
+    given = Settings(task, *of_image, *of_outputs)
     if fixed := [name for name in _FIXED if name in options]:
         raise UsageError(f"A task fixes the file's inputs and outputs, so {fixed[0]} does not apply.")
     if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
@@ -107,11 +115,7 @@ def convert_task(
     def prepared(photo: Photo) -> np.ndarray:
         return photos.stretched(photos.as_picture(photo), height, width).astype(dtype)
 
-    if isinstance(folder := calibration, str | os.PathLike):
-        calibration = photos.find_photos(Path(folder).expanduser())
-        if not calibration:
-            raise UsageError(f"{folder} is no folder of photos. Give one with .jpg or .png files.")
-    samples = None if calibration is None else map(prepared, calibration)
+    samples: Iterator[np.ndarray] | None = None if calibration is None else map(prepared, _listed(calibration))
     if sample is None and samples is not None and (first := next(samples, None)) is not None:
         samples, sample = itertools.chain([first], samples), first.astype(np.uint8)
     image = torch.from_numpy(prepared(made_up_photos(height, width)[0] if sample is None else sample))

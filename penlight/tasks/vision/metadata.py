@@ -15,7 +15,7 @@ from penlight.tasks.vision.settings import Settings
 
 LABELS = "labels.txt"
 DETECTOR_OUTPUTS = ("location", "category", "score", "number of detections")
-_FEATURE = {"properties": {"Feature": {}}}
+_FEATURE: Document = {"properties": {"Feature": {}}}
 _BY_DETECTION = {"range": {"min": 2, "max": 2}}
 _CORNERS = {"index": [1, 0, 3, 2], "type": "BOUNDARIES", "coordinates": "RATIO"}
 _OUTPUTS: dict[str, Document] = {

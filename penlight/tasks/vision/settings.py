@@ -83,7 +83,7 @@ class Settings:
                 raise UsageError(f"{name} does not apply to {self.task}. Leave it out.")
         if self.size is not None:
             size = tuple(self.size) if isinstance(self.size, list | tuple) else (self.size, self.size)
-            if len(size) != 2 or not all(isinstance(n, numbers.Integral) and 0 < n <= 8192 for n in size):
+            if len(size) != 2 or not all(isinstance(n, numbers.Integral) and 0 < int(n) <= 8192 for n in size):
                 raise UsageError(f"size must be a number or (height, width), up to 8192, but is {self.size!r}.")
             object.__setattr__(self, "size", tuple(map(int, size)))
         for name in ("mean", "std"):

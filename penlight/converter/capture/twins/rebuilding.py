@@ -17,7 +17,7 @@ Model = Callable[..., object]
 def shallow_copy(module: nn.Module, **members: object) -> nn.Module:
     """With tables of its own, and the same things in them. `members` override those of its class."""
     kind = type(module)
-    twin = object.__new__(type(kind.__name__, (kind,), members) if members else kind)
+    twin: nn.Module = object.__new__(type(kind.__name__, (kind,), members) if members else kind)
     tables = {name: copy.copy(vars(module)[name]) for name in vars(nn.Module()) if name in vars(module)}
     vars(twin).update(vars(module) | tables)
     return twin

@@ -60,7 +60,7 @@ def _detail(node: torch.Node) -> object:
 
 def _node(node: torch.Node) -> Node:
     schema = torch._C.parse_schema(node.schema()) if node.schema().startswith(node.kind()) else None
-    places = [(a or c, int(b or d)) for a, b, c, d in _PLACE.findall(node.sourceRange())]
+    places = [(a or c, int(b or d)) for a, b, c, d in _PLACE.findall(str(node.sourceRange()))]
     return Node(
         node.kind(),
         schema.overload_name if schema else "",

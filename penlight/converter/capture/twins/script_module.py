@@ -8,6 +8,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,8 @@ def _constant(value: object) -> Value:
 
 
 class _Function:
-    def __init__(self, function: torch.jit.ScriptFunction | torch.ScriptMethod) -> None:
+    def __init__(self, function: Any) -> None:
+        """A ScriptFunction or a ScriptMethod, whose stubs call their properties methods."""
         self.body = read_block(function.inlined_graph)
         nodes = self.body.walk()
         self.constants = {n.outputs[0]: _constant(n.detail) for n in nodes if n.kind == "prim::Constant"}
@@ -182,7 +184,7 @@ class ScriptTwin(nn.Module):
         vars(self)["_plain_attribute"] = lambda name: getattr(script, name)
         if native is None:
             return
-        is_quantized = ".quantized." in script._c.qualified_name  # type: ignore[union-attr]
+        is_quantized = ".quantized." in native.qualified_name  # type: ignore[attr-defined]
         for name, child in script.named_children():
             self._modules[name] = ScriptTwin(child, wanted)
         for name, weight in script.named_parameters(recurse=False, remove_duplicate=False):
