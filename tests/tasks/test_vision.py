@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import penlight
+from penlight.tasks.vision.converting import task_network
+from penlight.tasks.vision.settings import Settings
 from tests.support import assert_close
 from tests.tasks.support import COLORS, MEAN, STD, Cells, classifier, in_mediapipe, normalized, photo
 
@@ -50,6 +52,16 @@ def test_a_classifier_gives_its_labels(target, scheme, photos, tmp_path):
     )
     (found,) = in_mediapipe("classify", path, photos[0])
     assert {c["label"]: c["score"] for c in found} == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize(("last", "activation"), [(nn.ReLU(), "softmax"), (nn.Sigmoid(), "none")])
+def test_small_logits_are_told_from_probabilities(last, activation):
+    model = classifier().append(last)
+    nn.init.constant_(model[4].bias, 0.5)
+
+    network = task_network(model, Settings("image-classification", size=32), "cpu")
+
+    assert network.postprocessing.settings.activation == activation
 
 
 def assert_detections(found, expected, score_tolerance, box_tolerance):

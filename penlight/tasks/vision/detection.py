@@ -85,7 +85,7 @@ class Detection(Head):
             raise UsageError(
                 "Say how the model spells a box, with box_format (--box-format): xyxy, xywh, cxcywh or yxyx."
             )
-        in_pixels = any(bool((candidates.boxes.abs() > 3).any()) for candidates in found)
+        in_pixels = any(bool((candidates.boxes.abs() > 3).any()) for candidates in found[:-1])
         settings = settings.completed(box_units="pixels" if in_pixels else "relative", nms_iou=_USUAL_OVERLAP)
         if found[0].categories is None:
             is_done = "logits" not in samples[0] and are_probabilities([candidates.scores for candidates in found])

@@ -19,7 +19,7 @@ from penlight.tasks.vision.settings import Settings
 
 
 class Head(nn.Module):
-    """Made from the model's outputs on a few pictures, by which it completes its settings."""
+    """Made from the model's outputs on a few pictures, by which it completes its settings. The last is extreme."""
 
     settings: Settings
     source: str

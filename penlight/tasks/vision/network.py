@@ -85,7 +85,9 @@ class TaskNetwork(nn.Module):
         height, width = settings.size or ()
         try:
             with borrowed_modules([self], list(self.buffers())):
-                return [self._outputs(torch.from_numpy(photo)) for photo in made_up_photos(height, width)]
+                photos = [torch.from_numpy(photo) for photo in made_up_photos(height, width)]
+                # The last is far too bright and dark, to tell small logits from probabilities.
+                return [self._outputs(photo) for photo in (*photos[:2], 50 * (photos[2].float() - 128))]
         except PenlightError:
             raise
         except Exception as error:

@@ -52,7 +52,7 @@ def check_labels(settings: Settings, classes: int) -> None:
 
 
 def are_probabilities(samples: Sequence[Tensor]) -> bool:
-    return all(bool(((x >= 0) & (x <= 1)).all()) for x in samples)
+    return not any(bool(((x < 0) | (x > 1)).any()) for x in samples)
 
 
 def activated(scores: Tensor, activation: str | None) -> Tensor:
