@@ -54,7 +54,7 @@ def test_a_classifier_gives_its_labels(target, scheme, photos, tmp_path):
     assert {c["label"]: c["score"] for c in found} == pytest.approx(expected, abs=tolerance)
 
 
-@pytest.mark.parametrize(("last", "activation"), [(nn.ReLU(), "softmax"), (nn.Sigmoid(), "none")])
+@pytest.mark.parametrize(("last", "activation"), [(nn.Identity(), "softmax"), (nn.Sigmoid(), "none")])
 def test_small_logits_are_told_from_probabilities(last, activation):
     model = classifier().append(last)
     nn.init.constant_(model[4].bias, 0.5)
