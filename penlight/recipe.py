@@ -59,6 +59,8 @@ class Recipe:
     """Leaves no float tensor in the file, or fails with the ops that prevent it."""
     sparse: bool = False
     """Stores pruned weights in TFLite's sparse format, where that is smaller."""
+    compute: str = "float32"
+    """With "float16", an `fp16` file tells XNNPACK to compute in float16 on the Arm processors that can."""
     min_cosine: float | None = None
     """The accuracy budget: layers are raised to a higher precision until every output reaches this."""
     metric: Callable[[Any, Any], float] | None = None
@@ -82,6 +84,10 @@ class Recipe:
                 _check_scheme(scheme, f"The scheme for {key!r}")
         if type(self.block_size) is not int or self.block_size <= 0 or self.block_size % 32:
             raise UsageError(f"block_size must be a positive multiple of 32, but is {self.block_size!r}.")
+        if self.compute not in ("float32", "float16"):
+            raise UsageError(f'compute must be "float32" or "float16", but is {self.compute!r}.')
+        if self.compute == "float16" and self.schemes != {"fp16"}:
+            raise UsageError('compute="float16" holds for the whole file, so every layer needs the scheme "fp16".')
         self._check_integers()
         self._check_budget()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from penlight.converter.capture.program import Weight
 from penlight.converter.capture.samples import unique
 from penlight.converter.lower import Program, lower_captured, stored_twice
 from penlight.converter.options import Options
+from penlight.converter.passes.targets import half
 from penlight.converter.translation.composites import outline_composites
 from penlight.errors import UsageError
 from penlight.quantize import pipeline
@@ -51,7 +53,7 @@ class TorchConversion(Conversion):
         super().__init__([], options)
         if len(requests) > 1 and not options.target.several_signatures:
             raise UsageError(f"{options.target.title} runs one signature of a file. Convert each to a file of its own.")
-        self.requests = requests
+        self.requests, self._in_float16 = requests, False
         self.models: list[Captured] = []
         self.programs: list[Program] = []
         self.verification: Verification | None = None
@@ -75,7 +77,20 @@ class TorchConversion(Conversion):
             self.programs = [lower() for lower in lowerings]
             if pinned := stored_twice(self.programs):
                 self.programs = [lower(pinned=pinned) for lower in lowerings]
-            self.signatures = [fit(program, self.options) for program in self.programs]
+            self._fit()
+
+    def _fit(self) -> None:
+        programs = self.programs
+        if self._in_float16:
+            programs = [dataclasses.replace(p, graph=self.options.run_passes(p.graph, half.PASSES)) for p in programs]
+        self.signatures = [fit(program, self.options) for program in programs]
+
+    def run(self, settings: Settings) -> EdgeModel:
+        if settings.recipe is not None and settings.recipe.compute == "float16":
+            self._in_float16 = True
+            with self.stage("lower"), self.timings.stage("lower"):
+                self._fit()
+        return super().run(settings)
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:

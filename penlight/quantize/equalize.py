@@ -107,11 +107,11 @@ def equalize(network: Network, interfaces: Mapping[str, Interface], calls: Itera
         return place is None or graph.is_constant(step.inputs[place])
 
     groups = {graph: [*_groups(graph, functools.partial(is_private, graph))] for graph in network.entries.values()}
-    if not any(groups.values()):
+    norms = {graph: [*_norms(graph, functools.partial(is_private, graph))] for graph in groups}
+    if not any(groups.values()) and not any(norms.values()):
         return
-    probe = Probe(
-        network, interfaces, {g: [x for group in found for x in group.tensors] for g, found in groups.items()}
-    )
+    watched = {graph: [x for group in (*groups[graph], *norms[graph]) for x in group.tensors] for graph in groups}
+    probe = Probe(network, interfaces, watched)
     peaks: dict[tuple[Subgraph, int], np.ndarray] = {}
     coverages: dict[tuple[Subgraph, int], float] = {}
     for call in calls:
@@ -125,6 +125,49 @@ def equalize(network: Network, interfaces: Mapping[str, Interface], calls: Itera
             ordinary = [peak for x in group.tensors if 0 < (peak := peaks.get((graph, x), np.zeros(1))).max() < HUGE]
             if ordinary and (trust := min(coverages.get((graph, x), 1) for x in group.tensors)):
                 _apply(graph, group, _gains(ordinary, _STRENGTH * trust))
+    for graph, found in norms.items():
+        for norm in found:
+            if 0 < (peak := peaks.get((graph, *norm.tensors), np.zeros(1))).max() < HUGE:
+                _smooth(graph, norm, peak)
+
+
+def _norms(graph: Subgraph, is_private: Callable[[Step], bool]) -> Iterator[_Group]:
+    """Each result of a norm's gain and shift that only linear layers read. Those two ops are its writers."""
+
+    def is_affine(step: Step | None, name: str) -> bool:
+        return (
+            step is not None
+            and step.name == name
+            and _is_homogeneous(step)
+            and graph.is_constant(step.inputs[1])
+            and graph.shape(step.inputs[1]) == graph.shape(step.outputs[0])[-1:]
+        )
+
+    for tensor, step in graph.producer.items():
+        readers = graph.readers[tensor]
+        is_closed = all(reader.name == "FULLY_CONNECTED" and is_private(reader) for reader in readers)
+        if not readers or not is_closed or tensor in graph.outputs or not graph.shape(tensor):
+            continue
+        if any(graph.shape(reader.inputs[1])[-1] != graph.shape(tensor)[-1] for reader in readers):
+            continue
+        if is_affine(step, "MUL"):
+            yield _Group({tensor}, [step], readers)
+        elif is_affine(step, "ADD") and graph.is_sole_reader(step.inputs[0]):
+            gain = graph.producer.get(step.inputs[0])
+            if gain is not None and is_affine(gain, "MUL"):
+                yield _Group({tensor}, [gain, step], readers)
+
+
+def _smooth(graph: Subgraph, norm: _Group, peaks: np.ndarray) -> None:
+    """SmoothQuant: a loud channel and the weights that read it share its loudness."""
+    reach = np.max([np.abs(graph.array(layer.inputs[1])).max(axis=0) for layer in norm.readers], axis=0)
+    gains = np.sqrt(np.maximum(reach, 1e-12) / np.maximum(peaks, 1e-3 * peaks.max()))
+    gains = (gains / np.median(gains)).clip(1 / _LARGEST_GAIN, 2).astype(np.float32)
+    for step in norm.writers:
+        step.inputs[1] = _own_copy(graph, step, 1)
+        _scale(graph, step.inputs[1], 0, gains)
+    for layer in norm.readers:
+        _scale(graph, layer.inputs[1], -1, 1 / gains)
 
 
 def _gains(peaks: list[np.ndarray], strength: float) -> np.ndarray:

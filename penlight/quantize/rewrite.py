@@ -128,6 +128,12 @@ class Rewriter:
         interfaces = self._describe_ends(editor) if self.recipe.integer_io else self.interfaces
         if self.recipe.sparse:
             outcome.notes.append(store_sparsely(editor))
+        if self.recipe.compute == "float16":
+            edit.set_metadata(editor.model, "reduced_precision_support", b"fp16accfp16")
+            outcome.notes.append(
+                "On Arm the file computes in float16, which holds values up to 65504. The accuracy above is this "
+                "machine's, so check the answers on the device too."
+            )
         model = editor.finish()
         outcome.edge = EdgeModel(Storage.of_model(model), interfaces if model.signatureDefs else None)
         self.network.release()

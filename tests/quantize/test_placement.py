@@ -112,3 +112,13 @@ def test_uint8_ends(integer_only):
     assert stock.dtype == np.uint8
     np.testing.assert_array_equal(edge.raw(x), stock)
     assert cosine(edge(x), model(x)) > 0.999
+
+
+def test_a_norms_loud_channel_is_smoothed_into_the_weights():
+    torch.manual_seed(0)
+    model, samples = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU()).eval(), batches(12, 16, 64)
+    with torch.no_grad():
+        model[0].weight[5], model[0].bias[5] = 300, 1
+        model[1].weight[:, 5] /= 300
+
+    assert penlight.convert(model, samples[0], quantize="int8", calibration=samples).report.quantization.cosine > 0.999
