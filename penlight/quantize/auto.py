@@ -37,7 +37,8 @@ def _schemes(recipe: Recipe, network: Network, target: Target, has_calibration: 
     if not recipe.integer_io:
         yield FLOAT
         if target.hybrid:
-            yield from ("fp16", "weight_int8", "dynamic_int8", *(["int4"] if _is_mostly_linear(network) else []))
+            tried = ("fp16", "weight_int8", "dynamic_int8", *(["int4"] if _is_mostly_linear(network) else []))
+            yield from (scheme for scheme in tried if scheme in target.schemes)
     if has_calibration:
         yield "int8"
 

@@ -299,8 +299,7 @@ def quantize_file(
     result = finish(quantize(edge, network, recipe, calibration, float_file(edge, network), verify, target), target)
 
     def trial() -> Trial:
-        given = None if calibration is None else Samples(calibration, edge.executable.interfaces, recipe.is_static)
-        calls = [*itertools.islice(given.stream(), 1)] if given else made_up_calls(network, edge.executable.interfaces)
+        calls = made_up_calls(network, edge.executable.interfaces)
         return Trial(
             result, edge, {call.signature: call.inputs for call in calls}, Tolerance(1e-3, 1e-5), source_in_file
         )

@@ -135,7 +135,7 @@ KERNELS = {name: lambda function=function: _between_layers(function) for name, f
         head=nn.Linear(6, 4),
     ),
     "convolution_of_a_constant": _convolution_of_a_constant,
-    "rank_six_broadcast": lambda: _of(torch.mul, torch.randn(2, 1, 3, 1, 2, 4), torch.randn(1, 3, 1, 2, 2, 4)),
+    "rank_six_broadcast": lambda: _of(torch.mul, torch.randn(2, 1, 3, 1, 2, 1), torch.randn(1, 3, 1, 2, 1, 4)),
     "top_k": lambda: _of(lambda x, head: head(x).topk(3).values, torch.randn(2, 32), head=nn.Linear(32, 16)),
     "scatter": lambda: _of(
         lambda x, at: torch.zeros(5, 4).index_add(0, at, x), torch.randn(3, 4), torch.tensor([4, 0, 4])

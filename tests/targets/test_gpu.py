@@ -59,6 +59,15 @@ def test_the_zoo_under_each_scheme(bench, name):
     assert_gpu_gives_pytorchs_answers(bench, {name: zoo.build(name, SMALL)}, SCHEMES)
 
 
+@pytest.mark.full(shard="torchvision")
+@pytest.mark.parametrize("name", ["edgenext_xx_small", "xcit_nano_12_p16_224"])
+def test_models_that_convolve_a_table_of_positions(bench, name):
+    import timm
+
+    model = timm.create_model(name, ls_init_value=0.5) if "edge" in name else timm.create_model(name, depth=2)
+    assert_gpu_gives_pytorchs_answers(bench, {name: (model.eval(), (torch.randn(1, 3, 96, 96),))})
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_other_kernels_are_refused(name):
     with pytest.raises(penlight.UnsupportedOpsError, match=REFUSED[name]):

@@ -16,7 +16,9 @@ import penlight
 from penlight.flatbuffer.soundness import read_sound_model
 from penlight.targets.micro import interpreter, limits
 from penlight.targets.micro.arena import estimate_arena
+from penlight.targets.micro.limits import micro_obstacles
 from tests.support import assert_close, unpacked
+from tests.targets.kernel_cases import Function
 
 runtime = pytest.importorskip("tflite_micro", reason="tflite-micro is built for Linux on x86-64 alone").runtime
 
@@ -161,6 +163,7 @@ def test_c_output_refuses_a_file_that_micro_cannot_run_and_a_header_that_is_not_
 
 
 @pytest.mark.slow
+@pytest.mark.full(shard="runtimes")
 @pytest.mark.parametrize("name", ["digits", "keywords"])
 def test_the_samples_are_as_accurate_on_micro_as_in_pytorch(name, tmp_path):
     printed = subprocess.run(
@@ -172,3 +175,18 @@ def test_the_samples_are_as_accurate_on_micro_as_in_pytorch(name, tmp_path):
     assert abs(in_torch - micro) <= 2
     assert ("READ_VARIABLE" in printed) == (name == "keywords")
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-c", f"{name}.c"], cwd=tmp_path, check=True)
+
+
+def test_files_keep_to_what_cmsis_nn_takes():
+    def forward(x, head):
+        return head(x.permute(4, 2, 0, 3, 1))
+
+    model, data = Function(forward, head=torch.nn.Linear(3, 8)), list(torch.randn(4, 2, 3, 4, 5, 2))
+
+    def reasons(target, scheme):
+        edge = penlight.convert(model, data[0], target=target, quantize=scheme, calibration=data)
+        assert edge.report.quantization.cosine > 0.99
+        return " ".join(found.reason for found in micro_obstacles(read_sound_model(edge.model_content())))
+
+    assert "CMSIS-NN has no scale for each channel" in reasons("cpu", "int16x8")
+    assert reasons("micro", "int16x8") == reasons("micro", "int8") == ""

@@ -91,7 +91,7 @@ def export_c(model: EdgeModel | str | os.PathLike[str], path: str | os.PathLike[
         raise UsageError(f"A C array is limited to {LARGEST_ARRAY >> 20} MiB. Link the .tflite file in as a binary.")
     content = bytes(storage.content)
     tables = read_sound_model(content, storage.label)
-    for op, result, why in micro_obstacles(tables):
+    for op, result, why in micro_obstacles(tables, cmsis=False):
         raise UsageError(f'{storage.label} has a {op} at {result!r}, and {why}. Convert it with target="micro".')
     arena, how = estimate_arena(tables), "estimated from the file"
     if interpreter.is_installed():

@@ -35,8 +35,9 @@ _TYPES_OF_OPS = {
 TYPES = {name: types.split() for types, names in _TYPES_OF_OPS.items() for name in names.split()}
 """For each builtin, the types of data that it takes. An empty list stands for all."""
 
-RANKS = {"BROADCAST_TO": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
-"""Where they are lower than LiteRT's. That of TRANSPOSE is CMSIS-NN's."""
+RANKS = {"BROADCAST_TO": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 5}
+"""Where they are lower than LiteRT's."""
+CMSIS_RANKS = RANKS | {"TRANSPOSE": 4}
 MOST_CONCATENATED = 10
 
 _DATA_OPERAND = {"SPLIT": 1, "SELECT_V2": 1, "FILL": 1, "EMBEDDING_LOOKUP": 1, "TRANSPOSE_CONV": 2}
@@ -83,12 +84,6 @@ def _problem(model: schema.ModelT, graph: schema.SubGraphT, operator: schema.Ope
             return "TFLite Micro has no scales by block"
     if any(tensor.sparsity is not None for tensor in inputs):
         return "TFLite Micro has no sparse weights"
-    if name == "FULLY_CONNECTED" and data and type_name(data[0]) != "float32":
-        scales = inputs[1].quantization.scale if len(inputs) > 1 and inputs[1].quantization else None
-        if type_name(data[0]) == "int16" and scales is not None and len(scales) > 1:
-            return "CMSIS-NN has no scale for each channel of an int16x8 linear layer"
-        if type_name(data[0]) == "int8" and not 2 <= len(tensors[-1].shape) <= 4:
-            return "CMSIS-NN takes 2 to 4 axes for an int8 linear layer"
     if name in RANKS and any(len(tensor.shape) > RANKS[name] for tensor in tensors):
         return f"TFLite Micro takes at most {RANKS[name]} axes for it"
     if name == "CONCATENATION" and len(inputs) > MOST_CONCATENATED:
@@ -100,10 +95,27 @@ def _problem(model: schema.ModelT, graph: schema.SubGraphT, operator: schema.Ope
     return None
 
 
-def micro_obstacles(model: schema.ModelT) -> Iterator[Obstacle]:
-    """Each op of a sound model that TFLite Micro cannot run."""
+def _cmsis_problem(graph: schema.SubGraphT, operator: schema.OperatorT, name: str) -> str | None:
+    """By the source of Micro's `kernels/cmsis_nn`, which builds for Cortex-M use. It was not run."""
+    if name not in ("FULLY_CONNECTED", "TRANSPOSE") or len(operator.inputs) < 2 or not len(operator.outputs):
+        return None
+    weight, result = graph.tensors[operator.inputs[1]].quantization, graph.tensors[operator.outputs[0]]
+    if name == "TRANSPOSE":
+        return (
+            f"CMSIS-NN takes at most {CMSIS_RANKS[name]} axes for it" if len(result.shape) > CMSIS_RANKS[name] else None
+        )
+    if type_name(result) == "int16" and weight is not None and weight.scale is not None and len(weight.scale) > 1:
+        return "CMSIS-NN has no scale for each channel of an int16x8 linear layer"
+    if type_name(result) == "int8" and not 2 <= len(result.shape) <= 4:
+        return "CMSIS-NN takes 2 to 4 axes for an int8 linear layer"
+    return None
+
+
+def micro_obstacles(model: schema.ModelT, cmsis: bool = True) -> Iterator[Obstacle]:
+    """Each op of a sound model that TFLite Micro cannot run, with its reference kernels or with CMSIS-NN's."""
     for graph in model.subgraphs:
         for operator in graph.operators:
             name = operator_name(model.operatorCodes[operator.opcodeIndex])
-            if problem := _problem(model, graph, operator, name):
+            problem = _problem(model, graph, operator, name)
+            if problem := problem or (_cmsis_problem(graph, operator, name) if cmsis else None):
                 yield Obstacle(name, text(graph.tensors[operator.outputs[0]].name) if operator.outputs else "", problem)

@@ -141,8 +141,8 @@ def _replacement(node: Node, operands: list[Value]) -> Replacement:
     missing = [value.dtype for value in typed if name in limits.TYPES and not limits.takes(name, value.dtype.name)]
     too_many = kernel is k.concatenate and len(operands) > limits.MOST_CONCATENATED
     if name in limits.TYPES and not missing and not too_many:
-        too_high = name in limits.RANKS and node.result.rank > limits.RANKS[name]
-        return lower_rank(node, operands, limits.RANKS[name]) if too_high else None
+        too_high = name in limits.CMSIS_RANKS and node.result.rank > limits.CMSIS_RANKS[name]
+        return lower_rank(node, operands, limits.CMSIS_RANKS[name]) if too_high else None
     if I64 in missing:
         raise Unsupported(f"TFLite Micro's {name} does not take int64. Make these tensors and buffers int32.")
     if (other := OTHER_SPELLINGS.apply(kernel, operands, node.attrs)) is not None:
