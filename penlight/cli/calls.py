@@ -21,6 +21,7 @@ from penlight.runtime.edge_model import EdgeModel, load
 from penlight.runtime.interface import Interface, TensorInfo
 from penlight.runtime.storage import Storage
 from penlight.support.isolation import CrashError, call_isolated
+from penlight.targets.runtimes import on_runtime
 from penlight.tasks.vision.photos import as_picture
 from penlight.tasks.vision.predicting import PhotoReader
 
@@ -43,7 +44,8 @@ def apart(function: Callable[..., Result], path: str, *arguments: Any) -> Result
         return call_isolated(function, path, *arguments)
     except CrashError as error:
         raise ModelFileError(
-            f"The interpreter failed on {path}: {error}. The file is damaged, or an input is out of range."
+            f"The interpreter failed on {path}: {error}. The file is damaged, or an input is out of range. "
+            "With --on, that runtime may not take it."
         ) from None
 
 
@@ -133,17 +135,21 @@ def checked(signature: Signature, inputs: dict[str, Any]) -> calls.Arrays:
             raise
 
 
-def _outputs(path: str, signature: str, inputs: Sequence[calls.Arrays], threads: int) -> list[calls.Arrays]:
-    edge = load(path, num_threads=threads)
+def _outputs(
+    path: str, signature: str, inputs: Sequence[calls.Arrays], threads: int, runtime: str
+) -> list[calls.Arrays]:
+    edge = on_runtime(load(path, num_threads=threads), runtime)
     interface = edge.executable.interface(signature)
     with refusing_damage(path):
         results = [edge.executable.run(interface, arrays) for arrays in inputs]
         return [{info.name: calls.as_in_torch(raw[info.name], info) for info in interface.outputs} for raw in results]
 
 
-def outputs_of(signature: Signature, inputs: Sequence[calls.Arrays], threads: int = 1) -> list[calls.Arrays]:
+def outputs_of(
+    signature: Signature, inputs: Sequence[calls.Arrays], threads: int = 1, runtime: str = "cpu"
+) -> list[calls.Arrays]:
     """Of calls in a row. Quantized outputs come as floats."""
-    return apart(_outputs, signature.path, signature.interface.name, inputs, threads)
+    return apart(_outputs, signature.path, signature.interface.name, inputs, threads, runtime)
 
 
 def cosine(expected: np.ndarray, actual: np.ndarray) -> float:

@@ -19,6 +19,7 @@ _FOR_SOURCES = {
     "weights": ("code", "torchvision", "torchscript"),
     **dict.fromkeys(("task", "dynamic", "channels_last", "state", "unroll_rnn", "repro_dir"), MODELS),
     **dict.fromkeys(("target", "enable_x64", "debug_dir"), (*MODELS, "stablehlo")),
+    "min_runtime": (*MODELS, "stablehlo", "tflite"),
     **dict.fromkeys(("shape", "input"), (*MODELS, "stablehlo", "bundle")),
 }
 _NAMES = {

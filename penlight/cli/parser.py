@@ -114,6 +114,11 @@ def _add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--signature", help="which signature to call, if the file has several")
 
 
+def _add_runtime(parser: argparse.ArgumentParser) -> None:
+    runtimes = ("cpu", "builtin", "gpu", "gpu-float32", "micro")
+    parser.add_argument("--on", choices=runtimes, default="cpu", help="what runs the file; builtin is without XNNPACK")
+
+
 def _add_convert(commands: Any) -> None:
     parser = _command(commands, "convert", "convert a model, and check the file against it")
     _add_source(parser)
@@ -126,6 +131,7 @@ def _add_convert(commands: Any) -> None:
         help="let an axis vary, as in 0=batch or input_ids:1=length:1..512. Without INPUT, of every input",
     )
     parser.add_argument("--target", type=_target, help="where the file will run, such as gpu or micro (default: cpu)")
+    parser.add_argument("--min-runtime", metavar="RELEASE", help="the oldest runtime that the file must run on")
     parser.add_argument("--c-array", metavar="MODEL.c", help="with --target micro: also write C source and a header")
     parser.add_argument("--state", choices=("variable", "explicit"), help="how to keep buffers (default: variable)")
     parser.add_argument("--enable-x64", action="store_true", help="narrow no int64 to int32")
@@ -161,6 +167,7 @@ def _add_file_commands(commands: Any) -> None:
     parser = _command(commands, "verify", "check a .tflite file against the model that it came from")
     _add_file(parser)
     _add_source(parser)
+    _add_runtime(parser)
     parser.add_argument(
         "--min-cosine", type=_number(float, 0, 1), help="judge by this cosine instead (0.99 for a quantized file)"
     )
@@ -195,6 +202,7 @@ def _add_file_commands(commands: Any) -> None:
         metavar="1,2,4",
         help="thread counts to compare",
     )
+    _add_runtime(parser)
     parser.add_argument("--profile", action="store_true", help="also give the time by op and by module")
     parser.add_argument("--runs", type=_number(int, 1, 10**6), help="timed calls (default: as many as fit in 2 s)")
     parser.add_argument("--warmup", type=_number(int, 0, 10**6), default=3, help="calls before the timed ones (3)")

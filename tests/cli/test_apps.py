@@ -74,6 +74,7 @@ def test_boxes_are_in_the_photos_pixels_and_can_be_drawn(cli):
     assert [columns.min(), rows.min(), columns.max(), rows.max()] == pytest.approx(best["box"], abs=2)
 
 
+@pytest.mark.full(shard="apps")
 @pytest.mark.parametrize("task", ["image-classification", "image-embedding"])
 def test_a_hub_model_brings_its_labels_and_preprocessing(cli, task):
     import transformers
@@ -95,6 +96,7 @@ def test_a_hub_model_brings_its_labels_and_preprocessing(cli, task):
         assert {c.label: c.score for c in found.categories} == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.full(shard="apps")
 def test_files_of_different_layouts_take_a_photo_and_compare_equal(cli):
     for name, layout in (("first", []), ("last", ["--channels-last"])):
         cli.json("convert", SOURCE, "--shape", "1x3x32x48", *layout, "-o", f"{name}.tflite")
@@ -110,6 +112,16 @@ def test_files_of_different_layouts_take_a_photo_and_compare_equal(cli):
     assert "add --mean and --std" in cli("run", "last.tflite", "-i", "photos/coffee.png").out
     assert cli.json("verify", "first.tflite", SOURCE, "-i", "photos/coffee.png", *NORMALIZATION)["ok"]
     assert "describes no classes" in cli.refusal("run", "last.tflite", "-i", "photos/coffee.png", "--draw", "a.png")
+
+
+def test_a_file_is_verified_and_timed_on_other_runtimes(cli):
+    source = [SOURCE, "--shape", "1x3x8x8"]
+    assert cli.json("convert", *source, "--target", "micro", "-o", "m.tflite")["checked_on"]
+
+    for runtime, title in (("builtin", "without XNNPACK"), ("micro", "TFLite Micro")):
+        assert f"{title}, matches" in cli("verify", "m.tflite", *source, "--on", runtime).out
+    assert cli.json("bench", "m.tflite", "--on", "micro", "--runs", "2")["results"][0]["runs"] == 2
+    assert "--profile would have no effect" in cli.refusal("bench", "m.tflite", "--on", "micro", "--profile")
 
 
 class Trap:

@@ -13,6 +13,7 @@ DETECT = "--task object-detection"
 ACTS_ON = {
     "--weights w": ({"code", "torchvision", "torchscript"}, ""),
     "--trust-remote-code": ({"hub"}, ""),
+    "--min-runtime 2.14": (KINDS - {"bundle"}, ""),
     "--auto-class A": ({"hub"}, ""),
     **dict.fromkeys(("--channels-last", "--dynamic 0", "--state variable", "--unroll-rnn"), (MODELS, "")),
     **dict.fromkeys(("--repro-dir r", DETECT), (MODELS, "")),

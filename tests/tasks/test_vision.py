@@ -32,12 +32,18 @@ def photos(tmp_path_factory):
     return [photo(name, folder / f"{name}.png", (48, 32)) for name in ("astronaut", "coffee", "chelsea", "rocket")]
 
 
+def on_gpu(*cases):
+    return [pytest.param("gpu", case, marks=pytest.mark.full(shard="apps")) for case in cases]
+
+
 def exported(tmp_path, model, task, **options):
     penlight.convert_task(model, task, **IMAGE | options).export(tmp_path / "m.tflite")
     return tmp_path / "m.tflite"
 
 
-@pytest.mark.parametrize(("target", "scheme"), [("cpu", None), ("cpu", "int8"), ("gpu", "fp16"), ("gpu", "int8")])
+@pytest.mark.parametrize(
+    ("target", "scheme"), [("cpu", None), ("cpu", "int8"), *on_gpu("fp16", "int8", "dynamic_int8")]
+)
 def test_a_classifier_gives_its_labels(target, scheme, photos, tmp_path):
     model, tolerance = classifier(), 0.02 if scheme else 1e-5
     calibration = photos[0].parent if scheme == "int8" else None
@@ -71,7 +77,7 @@ def assert_detections(found, expected, score_tolerance, box_tolerance):
         assert list(box) == pytest.approx(wanted_box.tolist(), abs=box_tolerance)
 
 
-@pytest.mark.parametrize(("form", "target"), [*((form, "cpu") for form in FORMS), ("detr", "gpu"), ("yolov8", "gpu")])
+@pytest.mark.parametrize(("target", "form"), [*(("cpu", form) for form in FORMS), *on_gpu("detr", "yolov8")])
 def test_a_detector_gives_its_boxes(form, target, photos, tmp_path):
     model, (options, overlap) = Cells(form), FORMS[form]
     limit = {"max_detections": 8} if (form, target) == ("yolov8", "gpu") else {}
@@ -122,6 +128,7 @@ def test_an_embedder_gives_its_vector_in_the_models_own_colours(colors, photos, 
     assert_close(np.float32(in_mediapipe("embed", path, photos[0])[0]), expected)
 
 
+@pytest.mark.full(shard="apps")
 @pytest.mark.parametrize("scheme", ["int8", "auto"])
 def test_an_embedder_with_no_op_after_the_model_is_quantized(scheme, photos, tmp_path):
     model = classifier(16)

@@ -18,15 +18,19 @@ from penlight.inspection.profile import OpTime, time_ops
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import load
 from penlight.support import progress
+from penlight.targets.runtimes import TITLES, on_runtime
 
 _MODULES_SHOWN = 25
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 5, 10_000
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def _time(path: str, signature: str, inputs: Arrays, threads: int, warmup: int, runs: int | None) -> dict[str, Any]:
+def _time(
+    path: str, signature: str, inputs: Arrays, threads: int, warmup: int, runs: int | None, runtime: str
+) -> dict[str, Any]:
     start = time.perf_counter()
     edge = load(path, num_threads=threads)
+    edge = edge if runtime == "cpu" else on_runtime(edge, runtime)
     loading, interface = time.perf_counter() - start, edge.executable.interface(signature)
 
     def call() -> float:
@@ -93,21 +97,25 @@ def run(arguments: argparse.Namespace) -> Outcome:
     results = []
     if not flags.has_photo(arguments):
         flags.refuse(arguments, ("mean", "std"), "it needs a photo as --input")
+    if arguments.on != "cpu":
+        flags.refuse(arguments, ["profile"], "ops are timed on the CPU with XNNPACK. Leave out --on")
+    if arguments.on not in ("cpu", "builtin") and arguments.threads != [1]:
+        flags.refuse(arguments, ["threads"], f"{TITLES[arguments.on]} takes no number of threads")
     with working(f"Reading {arguments.model}"):
         given = arrays.given_inputs(arguments.shape, arguments.input)
         signature = calls.open_signature(arguments.model, arguments.signature)
         inputs, _ = calls.inputs_for(signature, given, arguments.mean, arguments.std)
         for threads in arguments.threads:
             progress.announce(f"Timing with --threads {threads}")
-            settings = signature.interface.name, inputs, threads, arguments.warmup, arguments.runs
+            settings = signature.interface.name, inputs, threads, arguments.warmup, arguments.runs, arguments.on
             results.append(calls.apart(_time, signature.path, *settings))
         if arguments.profile:
             progress.announce("Timing each op")
             ops = calls.apart(_time_ops, signature.path, signature.interface.name, inputs, arguments.threads[0])
     shapes = {name: list(array.shape) for name, array in inputs.items()}
     header = ("threads", "load", "first call", *_PERCENTILES, "runs")
-    title = f"Milliseconds on the CPU, for {', '.join(f'{name}{shape}' for name, shape in shapes.items()) or 'a call'}:"
-    data = {"signature": signature.interface.name, "shapes": shapes, "results": results}
+    title = f"Milliseconds on {TITLES[arguments.on]}, for {', '.join(f'{name}{shape}' for name, shape in shapes.items()) or 'a call'}:"
+    data = {"signature": signature.interface.name, "on": arguments.on, "shapes": shapes, "results": results}
     summary: Summary = [title, table(map(_row, results), header, range(len(header)))]
     if not arguments.profile:
         return Outcome(data, summary)

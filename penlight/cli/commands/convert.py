@@ -24,12 +24,17 @@ if TYPE_CHECKING:
     from penlight.quantize import Recipe
     from penlight.runtime.edge_model import EdgeModel
 
-_OPTIONS = ("target", "state", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir", "rtol", "atol")
+_OPTIONS = ("target", "min_runtime", "state", "enable_x64", "unroll_rnn", "debug_dir", "repro_dir", "rtol", "atol")
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe | None:
     from penlight.recipe import AUTO, SCHEMES, Recipe
+    from penlight.targets import target_named
 
+    if arguments.target is not None and (target := target_named(arguments.target)).integer_only:
+        if arguments.calibration is None:
+            raise UsageError(f"{target.title} runs on integers alone, so it needs --calibration with real inputs.")
+        arguments.quantize = arguments.quantize or "int8"
     if arguments.quantize is None:
         if arguments.calibration is not None or arguments.integer_only:
             raise UsageError("--calibration and --integer-only go with a scheme. Add --quantize int8.")
@@ -127,11 +132,14 @@ def _from_file(
         read_sound_model(Storage.of_path(arguments.source).content, arguments.source)
         edge = penlight.load(arguments.source)
         samples = data and calibration.samples_for_file(data, edge, arguments)
-        return (edge if recipe is None else penlight.quantize_file(edge, recipe, samples, verify=verify)), []
+        if recipe is None:
+            flags.refuse(arguments, ["min_runtime"], "the file is not changed without --quantize")
+            return edge, []
+        return penlight.quantize_file(edge, recipe, samples, verify=verify, min_runtime=arguments.min_runtime), []
     if kind == "bundle":
         lowered = penlight.MlirLowered.load(arguments.source)
     else:
-        options = _options(arguments, ("target", "enable_x64", "debug_dir"))
+        options = _options(arguments, ("target", "min_runtime", "enable_x64", "debug_dir"))
         lowered = penlight.MlirLowered.from_stablehlo(Path(arguments.source), **options)
     inputs = {v.input_spec.name: v for v in lowered.input_signature if v.input_spec and v.input_spec.is_user_input}
     dtypes = {name: str(v.dtype).removeprefix("torch.") for name, v in inputs.items()}
@@ -169,6 +177,9 @@ def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcom
         data["quantization"] |= {"latency_ms": quantized.latency_ms, "float_latency_ms": quantized.float_latency_ms}
         data["quantization"]["trials"] = [dataclasses.asdict(trial) for trial in quantized.trials]
         rows += quantized.rows()
+    for label, places in (("checked on", report.checked_on), ("not checked on", report.not_checked_on)):
+        data[label.replace(" ", "_")] = places
+        rows += [(label, f"{place}: {detail}") for place, detail in places.items()]
     data |= {"seconds": {**report.timings, "total": seconds}, "notes": report.notes}
     return Outcome(data, [table([*rows, ("time", f"{seconds:.1f} s"), *(("note", note) for note in report.notes)])])
 

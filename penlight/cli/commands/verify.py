@@ -17,6 +17,8 @@ from penlight.runtime.measure import Tolerance, measure
 from penlight.runtime.report import Difference
 from penlight.runtime.storage import Storage
 from penlight.support import progress
+from penlight.targets.runtimes import TITLES
+from penlight.targets.trial import ROUNDING
 from penlight.tasks.vision.settings import Settings
 
 if TYPE_CHECKING:
@@ -102,9 +104,10 @@ def run(arguments: argparse.Namespace) -> Outcome:
         samples, count = source.inputs(), CALLS_WITH_STATE if signature.stateful else 1
         pairs = zip(_paired(list(samples), interface.user_inputs, "inputs"), samples.values(), strict=True)
         inputs = {info.name: arrays.as_dtype(info.name, array, info.source_dtype) for info, array in pairs}
-        actual = calls.outputs_of(signature, [calls.checked(signature, inputs)] * count)
+        actual = calls.outputs_of(signature, [calls.checked(signature, inputs)] * count, runtime=arguments.on)
         expected = [_run_pytorch(source) for _ in range(count)]
-    tolerance = tolerance_of(source.float_types(), arguments.rtol, arguments.atol)
+    rtol = ROUNDING if arguments.on == "gpu" and arguments.rtol is None else arguments.rtol
+    tolerance = tolerance_of(source.float_types(), rtol, arguments.atol)
     by_cosine = signature.quantized and arguments.rtol is None and arguments.atol is None
     least_cosine = (0.99 if by_cosine else None) if arguments.min_cosine is None else arguments.min_cosine
     if arguments.min_cosine is not None:
@@ -117,9 +120,12 @@ def run(arguments: argparse.Namespace) -> Outcome:
     ]
     ok = all(found.ok for found, _ in results)
     rule = f"a cosine of {least_cosine}" if least_cosine else f"{tolerance.rtol:g} of each output's magnitude"
-    verdict = f"{arguments.model} {'matches' if ok else 'does NOT match'} {arguments.source}, to within {rule}."
+    file = arguments.model if arguments.on == "cpu" else f"{arguments.model}, on {TITLES[arguments.on]},"
+    verdict = f"{file} {'matches' if ok else 'does NOT match'} {arguments.source}, to within {rule}."
     keys = ("output", "case", "max_error", "magnitude", "ok", "problem")
     data = [{**{key: getattr(found, key) for key in keys}, "cosine": cosine} for found, cosine in results]
     header = ("output", "call", "max error", "magnitude", "cosine", "result")
     summary: Summary = [table(_rows(results), header, (2, 3, 4)), *source.notes, verdict]
-    return Outcome({"signature": interface.name, "outputs": data, "notes": source.notes}, summary, ok)
+    return Outcome(
+        {"signature": interface.name, "on": arguments.on, "outputs": data, "notes": source.notes}, summary, ok
+    )

@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 from penlight import api
 from penlight.errors import UsageError
 from penlight.flatbuffer.reader import open_root
-from penlight.recipe import AUTO, FLOAT, Recipe, as_recipe
+from penlight.recipe import AUTO, FLOAT, Recipe
 from penlight.runtime.edge_model import EdgeModel
-from penlight.targets import target_named
+from penlight.targets import cpu, target_named
 from penlight.tasks.vision import photos
 from penlight.tasks.vision.defaults import defaults_of
 from penlight.tasks.vision.metadata import with_metadata
@@ -34,7 +34,7 @@ _FOUND_FROM_OUTPUTS = ("activation", "box_units", "background", "nms_iou")
 
 def _runs_on_cpu(target: str) -> bool:
     """Only there are all builtins at hand, such as top-k and the cast of uint8."""
-    return target_named(target).obstacles is None
+    return target_named(target) is cpu.TARGET
 
 
 def task_network(model: Callable[..., object] | ExportedProgram, settings: Settings, target: str) -> TaskNetwork:
@@ -100,7 +100,9 @@ def convert_task(
         raise UsageError(f"A task fixes the file's inputs and outputs, so {fixed[0]} does not apply.")
     if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
         raise UsageError(f"Expected an nn.Module, a function or an ExportedProgram, but got {model!r:.60}.")
-    recipe = None if quantize is None else as_recipe(quantize, calibration, options.pop("integer_only", False))
+    if target_named(target).integer_only:
+        raise UsageError(f"The target {target} has only integers. {_FLOAT_ENDS}")
+    recipe = target_named(target).recipe(quantize, calibration, options.pop("integer_only", False))
     if recipe is not None and recipe.integer_io:
         raise UsageError(_FLOAT_ENDS)
     given = given.completed(**defaults_of(model))
@@ -120,8 +122,6 @@ def convert_task(
         samples, sample = itertools.chain([first], samples), first.astype(np.uint8)
     image = torch.from_numpy(prepared(made_up_photos(height, width)[0] if sample is None else sample))
     edge = api.convert(network, (image,), quantize=recipe, calibration=samples, target=target, **options)
-    if edge.scales():
-        raise UsageError(f"The target {target} has only integers. {_FLOAT_ENDS}")
     edge.report.notes += _notes(given, found)
     if open_root(edge.executable.storage.content).SubgraphsLength() > 1:
         edge.report.notes.append("The model has branches, loops or state, so MediaPipe Tasks will refuse the file.")

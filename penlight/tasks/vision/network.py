@@ -62,7 +62,7 @@ def _features(model: Any, x: Tensor) -> object:
 def made_up_photos(height: int, width: int) -> list[np.ndarray]:
     """Patches of colour at several scales, to which a network responds more as it does to a photo than to noise."""
     random = np.random.default_rng(0)
-    patches = (Image.fromarray(random.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (8, 2, 64))
+    patches = (Image.fromarray(random.integers(256, size=(n, n, 3), dtype=np.uint8)) for n in (8, 2))
     return [np.array(patch.resize((width, height), Image.Resampling.BICUBIC))[None] for patch in patches]
 
 
@@ -87,7 +87,7 @@ class TaskNetwork(nn.Module):
             with borrowed_modules([self], list(self.buffers())):
                 photos = [torch.from_numpy(photo) for photo in made_up_photos(height, width)]
                 # The last is far too bright and dark, to tell small logits from probabilities.
-                return [self._outputs(photo) for photo in (*photos[:2], 50 * (photos[2].float() - 128))]
+                return [self._outputs(photo) for photo in (*photos, 1000 * (photos[0].float() - 128))]
         except PenlightError:
             raise
         except Exception as error:
