@@ -35,8 +35,10 @@ class Signature(NamedTuple):
     """With dynamic sizes as the file starts out with them."""
     quantized: bool
     stateful: bool
-    photos: PhotoReader | None
-    """If its metadata says how it takes a photo."""
+
+    def photo_reader(self) -> PhotoReader | None:
+        """None unless the file's metadata says how it takes a photo."""
+        return PhotoReader.of(Storage.of_path(self.path).content, self.path, self.interface)
 
 
 def apart(function: Callable[..., Result], path: str, *arguments: Any) -> Result:
@@ -60,7 +62,7 @@ def _default_shapes(model: schema.ModelT, interface: Interface) -> dict[str, lis
 
 def open_signature(path: str, name: str | None) -> Signature:
     existing_file(path, "a .tflite file")
-    model = read_sound_model(content := Storage.of_path(path).content, path)
+    model = read_sound_model(Storage.of_path(path).content, path)
     interfaces = apart(_interfaces, path)
     if name is None and len(interfaces) == 1:
         (name,) = interfaces
@@ -72,16 +74,16 @@ def open_signature(path: str, name: str | None) -> Signature:
     tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
     quantized = any(is_quantized(tensor) or type_name(tensor) == "float16" for tensor in tensors)
     stateful = bool(chosen.state) or any(type_name(tensor) == "resource" for tensor in tensors)
-    return Signature(path, chosen, shapes, quantized, stateful, PhotoReader.of(content, path, chosen))
+    return Signature(path, chosen, shapes, quantized, stateful)
 
 
 def _from_photo(signature: Signature, info: TensorInfo, photo: str, mean: str | None, std: str | None) -> np.ndarray:
-    if signature.photos is None:
+    if (reader := signature.photo_reader()) is None:
         dtype = "uint8" if info.dtype == "uint8" and (mean, std) == (None, None) else info.source_dtype
         return images.as_input(photo, signature.default_shapes[info.name], dtype, mean, std)
     if (mean, std) != (None, None):
         raise UsageError(f"--mean and --std would have no effect: {signature.path} says how its photos are prepared.")
-    return signature.photos.pixels(as_picture(photo))
+    return reader.pixels(as_picture(photo))
 
 
 def inputs_for(

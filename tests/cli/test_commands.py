@@ -42,7 +42,7 @@ def lookup(ids, *, mask):
     return {"sum": torch.arange(10.0)[ids] * mask}
 
 def branching(x):
-    return x if x.sum() > 0 else -x
+    return x if x.sum() > 0 else (x, x)
 
 def broken():
     return {}["weights"]
@@ -223,7 +223,7 @@ def test_a_failed_conversion_names_the_line_and_its_repro_script_repeats_it(cli)
 
     error = json.loads(result.out)["error"]
     assert (result.status, error["type"]) == (1, "CaptureError")
-    assert "return x if x.sum() > 0 else -x" in error["message"]
+    assert "return x if x.sum() > 0 else (x, x)" in error["message"]
     assert "--shape=3:float32" in Path("repro/repro.py").read_text()
 
 

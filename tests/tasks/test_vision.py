@@ -1,5 +1,6 @@
 """A task's file gives PyTorch's labels, boxes, masks and embeddings, here and in MediaPipe."""
 
+import io
 import zipfile
 
 import numpy as np
@@ -8,6 +9,10 @@ import torch
 from torch import nn
 
 import penlight
+from penlight.flatbuffer import edit
+from penlight.flatbuffer.reader import read_model
+from penlight.flatbuffer.standard_metadata import encode
+from penlight.flatbuffer.writer import write_model
 from penlight.tasks.vision.converting import task_network
 from penlight.tasks.vision.settings import Settings
 from tests.support import assert_close
@@ -166,3 +171,22 @@ def test_labels_survive_quantize_file_and_lie_in_a_zip_at_the_end(photos, tmp_pa
 def test_what_does_not_fit_is_refused(model, task, options, message):
     with pytest.raises(penlight.UsageError, match=message):
         penlight.convert_task(model, task, **IMAGE | options)
+
+
+def test_another_tools_metadata_says_how_to_normalize(photos):
+    model = classifier()
+    bare = penlight.convert(penlight.to_channel_last_io(model, [0]), torch.ones(1, 32, 48, 3))
+    numbers = {"mean": [255 * x for x in MEAN], "std": [255 * x for x in STD]}
+    image = {"content": {"properties": {"Image": {}}}, "processes": [{"options": {"Normalization": numbers}}]}
+    scores = {"files": [{"name": "names.txt", "type": "TENSOR_AXIS_LABELS"}]}
+    tables = read_model(bare.model_content())
+    tables.metadata = []
+    edit.set_metadata(tables, "TFLITE_METADATA", encode({"subgraphs": [{"inputs": [image], "outputs": [scores]}]}))
+    write_model(tables, file := io.BytesIO())
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("names.txt", "\r\n".join(COLORS))
+
+    found = penlight.predict(penlight.load(file.getvalue()), photos[0]).categories
+
+    expected = dict(zip(COLORS, model(normalized(photos[0]))[0].tolist(), strict=True))
+    assert {c.label: c.score for c in found} == pytest.approx(expected, abs=1e-5)

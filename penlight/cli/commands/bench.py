@@ -114,7 +114,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
             ops = calls.apart(_time_ops, signature.path, signature.interface.name, inputs, arguments.threads[0])
     shapes = {name: list(array.shape) for name, array in inputs.items()}
     header = ("threads", "load", "first call", *_PERCENTILES, "runs")
-    title = f"Milliseconds on {TITLES[arguments.on]}, for {', '.join(f'{name}{shape}' for name, shape in shapes.items()) or 'a call'}:"
+    given_shapes = ", ".join(f"{name}{shape}" for name, shape in shapes.items())
+    title = f"Milliseconds on {TITLES[arguments.on]}, for {given_shapes or 'a call'}:"
     data = {"signature": signature.interface.name, "on": arguments.on, "shapes": shapes, "results": results}
     summary: Summary = [title, table(map(_row, results), header, range(len(header)))]
     if not arguments.profile:

@@ -66,11 +66,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
     header = ("output", "type", "min", "mean", "max", "max at", "values")
     summary: Summary = [table((_row(name, outputs[name], x) for name, x in described.items()), header, (2, 3, 4))]
     picture = next((as_picture(item.photo) for item in given if item.photo), None)
-    seen = (
-        picture
-        and signature.photos
-        and signature.photos.read(outputs, picture.size, arguments.top, arguments.threshold)
-    )
+    reader = picture and signature.photo_reader()
+    seen = picture and reader and reader.read(outputs, picture.size, arguments.top, arguments.threshold)
     if picture and seen and seen.embedding is None:
         data, summary = data | predictions.as_json(seen), [predictions.as_table(seen)]
         if arguments.draw is not None:
@@ -78,7 +75,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
             summary.append(f"Wrote {arguments.draw}")
     else:
         flags.refuse(arguments, _FOR_CATEGORIES, f"the metadata of {arguments.model} describes no classes. See --task")
-    if picture and signature.photos is None and not flags.given(arguments, ("mean", "std")):
+    if picture and reader is None and not flags.given(arguments, ("mean", "std")):
         summary += [images.UNNORMALIZED] if all(info.dtype != "uint8" for info in signature.interface.inputs) else []
     if invented:
         summary.append(f"Made-up inputs: {', '.join(invented)}. Give real ones with --input.")

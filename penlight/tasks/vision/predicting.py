@@ -129,7 +129,9 @@ class PhotoReader:
                 result = Prediction(settings.CLASSIFICATION, [self._category(name, i, scores.flat[i]) for i in order])
             else:
                 return Prediction(settings.EMBEDDING, embedding=scores.ravel()) if "Feature" in kinds else None
-        result.categories = [category for category in result.categories if category.score >= (threshold or 0)][:top]
+        result.categories = [
+            category for category in result.categories if threshold is None or category.score >= threshold
+        ][:top]
         return result
 
 
