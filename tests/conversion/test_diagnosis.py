@@ -236,7 +236,7 @@ def test_a_failed_trace_leaves_a_repro_that_replaces_an_earlier_one(tmp_path):
     (tmp_path / "diagnostics.txt").write_text("earlier")
     (tmp_path / "kernels.txt").write_text("earlier")
 
-    failure(penlight.CaptureError, lambda x: x if x.sum() > 0 else -x, torch.randn(2, 3), repro_dir=tmp_path)
+    failure(penlight.CaptureError, lambda x: x if x.sum() > 0 else (x, x), torch.randn(2, 3), repro_dir=tmp_path)
 
     assert json.loads((tmp_path / "report.json").read_text())["stage"] == "export"
     assert "--shape=2x3:float32" in (tmp_path / "repro.py").read_text()
@@ -247,7 +247,7 @@ def test_a_repro_folder_that_cannot_be_written_does_not_hide_the_error(tmp_path)
     (tmp_path / "mine.txt").write_text("mine")
 
     with pytest.raises(penlight.CaptureError) as caught:
-        penlight.convert(lambda x: x if x.sum() > 0 else -x, torch.randn(3), repro_dir=tmp_path)
+        penlight.convert(lambda x: x if x.sum() > 0 else (x, x), torch.randn(3), repro_dir=tmp_path)
 
     assert "holds other data" in "".join(caught.value.__notes__)
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
