@@ -14,6 +14,7 @@ from penlight.flatbuffer import edit
 from penlight.flatbuffer.barriers import remove_barriers
 from penlight.flatbuffer.names import operator_name, tensor_type
 from penlight.flatbuffer.reader import read_model
+from penlight.flatbuffer.region_outputs import separate_region_outputs
 from penlight.flatbuffer.writer import Deferred
 
 PLACEHOLDER = "custom_call.penlight_constant"
@@ -178,6 +179,7 @@ def splice(parts: Sequence[Part]) -> schema.ModelT:
                 splicer.wire_variables(graph, part.variables, initializer)
     for graph, part in zip(mains, parts, strict=True):
         splicer.sign(graph, part)
+    separate_region_outputs(splicer.model)
     edit.make_names_unique(splicer.model)
     edit.require_runtime(splicer.model, splicer.runtime_version)
     return splicer.model
