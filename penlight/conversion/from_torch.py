@@ -19,7 +19,7 @@ from penlight.conversion.portable_module import PortableModule
 from penlight.conversion.route import Conversion, Settings
 from penlight.converter.capture import Captured, capture
 from penlight.converter.capture.locations import users_path
-from penlight.converter.capture.program import Weight
+from penlight.converter.capture.program import Weight, refuse_unshared_state
 from penlight.converter.capture.samples import unique
 from penlight.converter.lower import Program, lower_captured, stored_twice
 from penlight.converter.options import Options
@@ -63,6 +63,7 @@ class TorchConversion(Conversion):
                 model.body = outline_composites(model.body)
                 self.models.append(model)
                 options.pass_log.dump(f"traced {r.name}", model.body.graph, len(model.body.graph.nodes))
+            refuse_unshared_state(self.models)
         self._lower()
 
     def _lower(self) -> None:

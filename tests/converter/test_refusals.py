@@ -46,13 +46,13 @@ def test_every_unsupported_op_is_listed_with_its_line_and_module():
     assert f"test_refusals.py:{pose.__code__.co_firstlineno + 1}   return torch.linalg.eigvals(x).real" in message
 
 
-def test_a_branch_on_data_gets_its_line_and_the_remedy(capfd):
+def test_a_line_that_cannot_be_traced_is_named_with_the_remedy(capfd):
     def model(x):
-        if x.sum() > 0:
-            return x
-        return -x
+        return x.new_zeros(3) + x.untyped_storage().data_ptr()
 
-    with pytest.raises(penlight.CaptureError, match=r"(?s)if x\.sum\(\) > 0:.*torch\.cond") as caught:
+    with pytest.raises(
+        penlight.CaptureError, match=r"(?s)test_refusals.py:\d+ +return x\.new_zeros.*torch ops"
+    ) as caught:
         penlight.convert(model, torch.randn(3))
 
     assert len(str(caught.value)) < 400
@@ -75,28 +75,6 @@ def test_a_child_left_in_training_mode_is_refused_by_name(layer):
 def test_functional_dropout_that_is_always_on_is_refused():
     with pytest.raises(penlight.UnsupportedOpsError, match="training mode"):
         penlight.convert(lambda x: nn.functional.dropout(x, 0.5), torch.randn(3), verify=False)
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_state_in_a_plain_attribute_is_refused_and_left_alone(in_place):
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.total = torch.zeros(2)
-
-        def forward(self, x):
-            self.total = self.total + x
-            return self.total
-
-    class InPlace(Counter):
-        def forward(self, x):
-            self.total[:1].add_(x[:1])
-            return self.total * 2
-
-    model = InPlace() if in_place else Counter()
-    with pytest.raises(penlight.CaptureError, match="register_buffer"):
-        penlight.convert(model, torch.ones(2), verify=False)
-    assert model.total.tolist() == [0, 0]
 
 
 def test_verification_catches_a_wrong_result_and_gives_the_figures():

@@ -174,8 +174,34 @@ def test_buffers_that_a_child_assigns_are_state_too():
         assert_parity(edge, model, (torch.randn(2),))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_in_a_plain_attribute_converts_and_is_left_alone(in_place):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.zeros(2)
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    class InPlace(Counter):
+        def forward(self, x):
+            self.total[:1].add_(x[:1])
+            return self.total * 2
+
+    model = InPlace() if in_place else Counter()
+    edge = penlight.convert(model, torch.ones(2))
+
+    assert model.total.tolist() == [0, 0]
+    for _ in range(3):
+        assert_parity(edge, model, (torch.randn(2),))
+
+
 def test_a_buffer_that_grows_is_refused():
-    with pytest.raises(penlight.CaptureError, match=r"buffer 0\.newer.*keep its shape"):
+    with pytest.raises(
+        penlight.CaptureError, match=r"(?s)oldest, self.older, self.newer =.*state in 0\.\w+er.*keep its shape"
+    ):
         penlight.convert(nn.Sequential(Delay(grows=True)), torch.ones(2))
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn.attention.flex_attention import flex_attention
-from torch.nn.utils import rnn
 
 import penlight
 from tests.support import assert_parity, check
@@ -20,7 +19,7 @@ def test_a_weight_that_is_computed_on_every_call_is_folded(norm):
     assert edge.report.op_counts == {"FULLY_CONNECTED": 1}
 
 
-def test_hidden_state_that_starts_as_a_view_of_a_parameter_is_refused():
+def test_hidden_state_that_starts_as_a_view_of_a_parameter_converts():
     class Running(nn.Module):
         def __init__(self):
             super().__init__()
@@ -31,8 +30,10 @@ def test_hidden_state_that_starts_as_a_view_of_a_parameter_is_refused():
             self.total = self.total + x
             return self.total * self.start
 
-    with pytest.raises(penlight.CaptureError, match="reads the attribute total"):
-        penlight.convert(Running().eval(), torch.randn(3))
+    model = Running().eval()
+    edge = penlight.convert(model, torch.randn(3))
+    for _ in range(3):
+        assert_parity(edge, model, (torch.randn(3),))
 
 
 def test_vmap_becomes_ordinary_ops():
@@ -54,16 +55,6 @@ def test_a_traced_child_converts_and_verifies():
     model = nn.Sequential(nn.Tanh(), torch.jit.trace(nn.Linear(4, 4), torch.ones(4))).eval()
 
     assert_parity(penlight.convert(model, torch.randn(4)), model, (torch.randn(4),))
-
-
-def test_a_packed_sequence_is_refused_with_the_way_around():
-    lstm = nn.LSTM(4, 5).eval()
-
-    def tag(x, lengths):
-        return rnn.pad_packed_sequence(lstm(rnn.pack_padded_sequence(x, lengths))[0])[0]
-
-    with pytest.raises(penlight.CaptureError, match=r"(?s)return rnn\.pad_packed.*uses a packed sequence"):
-        penlight.convert(tag, (torch.randn(6, 2, 4), torch.tensor([6, 3])))
 
 
 @pytest.mark.slow

@@ -77,11 +77,13 @@ def _if_unvouched(program: Program, sizes: dict[str, int]) -> dict[str, int] | N
     return None if is_vouched else sizes
 
 
-def cases_for(program: Program, samples: Sequence[torch.Tensor], stateful: bool) -> Iterator[Case]:
+def cases_for(program: Program, samples: Sequence[torch.Tensor], stateful: bool, phases: int = 1) -> Iterator[Case]:
+    """Enough calls are made to pass through all the `phases` of the state."""
+    last_call = max(CALLS_WITH_STATE, phases + 1)
     unvouched = _if_unvouched(program, program.sample_sizes)
     yield Case("samples", samples, sizes=unvouched)
-    for call in range(2, CALLS_WITH_STATE + 1) if stateful else ():
-        is_last = call == CALLS_WITH_STATE
+    for call in range(2, last_call + 1) if stateful else ():
+        is_last = call == last_call
         varied = next(new_values(samples), None) if is_last and has_flat_samples(samples) else None
         yield (varied or Case("", samples, optional=True))._replace(label=f"call {call}", sizes=unvouched)
     seen = [program.sample_sizes]

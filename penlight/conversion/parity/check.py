@@ -14,6 +14,7 @@ from penlight.conversion.parity import eager
 from penlight.conversion.parity.cases import Case, cases_for, has_flat_samples, is_flat, new_values
 from penlight.conversion.parity.instability import Jitter
 from penlight.converter.capture import Captured
+from penlight.converter.capture.paths import coverage
 from penlight.converter.lower import Program, float_types
 from penlight.converter.lowerings.quantized import rounding_allowance
 from penlight.errors import ExecutionError, InputError, UsageError
@@ -44,7 +45,7 @@ class Expected:
 
 
 def tolerance_for(models: Sequence[Captured], rtol: float | None, atol: float | None) -> Tolerance:
-    plain = tolerance_of({dtype for model in models for dtype in float_types(model)}, rtol, atol)
+    plain = tolerance_of({dtype for model in models for dtype in float_types(model) | model.autocast_types}, rtol, atol)
     share, amount = map(max, zip(*(rounding_allowance(model.body) for model in models), strict=True))
     return Tolerance(max(plain.rtol, share) if rtol is None else rtol, plain.atol + amount if atol is None else atol)
 
@@ -60,7 +61,8 @@ def expected_calls(models: Sequence[Captured], programs: Sequence[Program]) -> l
         raise UsageError("The ExportedProgram holds no example inputs. Pass sample_args, or verify=False.")
     stateful = any(program.state for program in programs)
     plans = [
-        cases_for(program, model.samples.tensors, stateful) for model, program in zip(models, programs, strict=True)
+        cases_for(program, model.samples.tensors, stateful, model.phases)
+        for model, program in zip(models, programs, strict=True)
     ]
     planned = [
         (model, program, case)
@@ -96,11 +98,17 @@ def _further_cases(
                 return True
             return any(all(map(is_flat, arrays)) for arrays in zip(*(call.outputs for call in own), strict=True))
 
-        cases = new_values(model.samples.tensors)
-        while proves_little() and (case := next(cases, None)):
+        for count, inputs in enumerate(coverage.inputs_for_other_sides(model), 1):
             with contextlib.suppress(InputError):
-                _file_inputs(program.interface, case)
+                _file_inputs(
+                    program.interface, case := Case(f"other branch {count}", inputs, True, has_new_values=True)
+                )
                 yield model, program, case
+        cases = (case for case in new_values(model.samples.tensors) if coverage.ends_on(model, case.inputs))
+        while proves_little() and (further := next(cases, None)):
+            with contextlib.suppress(InputError):
+                _file_inputs(program.interface, further)
+                yield model, program, further
 
 
 def _file_inputs(interface: Interface, case: Case) -> calls.Arrays:

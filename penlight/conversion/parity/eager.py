@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from penlight.converter.capture import TORCH_LOCK, Captured
 from penlight.converter.capture.samples import tensors_in
+from penlight.converter.capture.snapshot import left_untouched
 
 
 class _NoFastPath(TorchFunctionMode):
@@ -35,28 +36,16 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def borrowed(models: Sequence[Captured]) -> contextlib.AbstractContextManager[None]:
-    """Inside, the models may run. Afterwards their buffers, their attributes and torch's RNG are as before."""
+    """Inside, the models may run. Afterwards all that they hold and torch's RNG are as before."""
     written = [weight.tensor for model in models for weight in model.written_weights().values()]
-    return borrowed_modules((model.owner() for model in models), written)
+    written += (tensor for model in models for tensor in model.touched)
+    return borrowed_modules((root for model in models for root in (model.owner(), model.eager())), written)
 
 
 @contextlib.contextmanager
-def borrowed_modules(owners: Iterable[nn.Module], written: Sequence[torch.Tensor]) -> Iterator[None]:
-    with TORCH_LOCK, torch.random.fork_rng(devices=[]), torch.no_grad():
-        modules = {module for owner in owners for module in owner.modules()}
-        tables: list[dict[str, Any]] = [table for m in modules for table in (vars(m), m._buffers, m._parameters)]
-        contents = [dict(table) for table in tables]
-        copies = [tensor.clone() for tensor in written]
-        try:
-            yield
-        finally:
-            for table, content in zip(tables, contents, strict=True):
-                for key in table.keys() - content.keys():
-                    del table[key]
-                for key, value in content.items():  # a TorchScript child's tables have no update()
-                    table[key] = value
-            for tensor, saved in zip(written, copies, strict=True):
-                tensor.copy_(saved)
+def borrowed_modules(owners: Iterable[object], written: Sequence[torch.Tensor]) -> Iterator[None]:
+    with TORCH_LOCK, torch.random.fork_rng(devices=[]), torch.no_grad(), left_untouched(*owners, written=written):
+        yield
 
 
 def run_eager(model: Captured, inputs: Sequence[torch.Tensor]) -> list[np.ndarray]:

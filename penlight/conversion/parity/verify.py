@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from penlight.conversion.parity import check
 from penlight.conversion.parity.cases import has_flat_samples, is_flat
 from penlight.converter.capture import Captured, size_paths
+from penlight.converter.capture.paths import coverage
 from penlight.converter.lower import Program
 from penlight.errors import ParityError
 from penlight.runtime.edge_model import EdgeModel
@@ -117,6 +118,7 @@ class Verification:
                         f"{prefix}{info.name} was {what} on every input that was tried, so the check proves little "
                         "about it. Give a sample on which it varies."
                     )
+            notes += (prefix + note for note in coverage.unverified_sides(model, [call.case.inputs for call in own]))
             samples = model.samples.tensors
             is_flat_data = has_flat_samples(samples) and any(sample.numel() > 1 for sample in samples)
             if is_flat_data and not any(call.case.has_new_values for call in own):

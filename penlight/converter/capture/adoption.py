@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from penlight.converter.capture import dynamic
-from penlight.converter.capture.program import Captured, dissect
+from penlight.converter.capture import dynamic, failures
+from penlight.converter.capture.program import Captured, autocast_types, dissect
 from penlight.converter.capture.samples import Samples, as_tensor, flatten
 from penlight.converter.ir import dims
 from penlight.converter.scalars import expression_of
@@ -69,9 +69,14 @@ def adopt(program: ExportedProgram, args: Sequence[Any], kwargs: dict[str, Any])
     )
     module = functools.cache(lambda: program.module(check_guards=False))
     declared = _declared_by(program, tensors)
-    return Captured(
+    if given is not None:
+        originals = samples.arguments.match(named.arguments.build(iter(named.tensors)), "The samples")
+        failures.refuse_reading_around_samples(program, [x for _, x in sorted(zip(order, originals, strict=True))])
+    captured = Captured(
         body, feeds, [m.index for m in markers], updates, samples, result, declared, module, module, given is not None
     )
+    captured.autocast_types = autocast_types(program.graph_module)
+    return captured
 
 
 def _hint(size: Any) -> int:

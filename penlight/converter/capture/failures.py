@@ -4,42 +4,20 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from penlight.converter.capture.locations import source_of, users_frame, users_path
+from penlight.converter.capture.locations import is_model_code, source_of, users_frame, users_path
 from penlight.converter.capture.mutation import storages
+from penlight.converter.capture.python.bytecode import bytecode_of
+from penlight.converter.capture.python.plan import refusal
 from penlight.converter.registry import schema_of
 from penlight.errors import CaptureError, Problem, Source, UnsupportedOpsError
 
-_REMEDIES = {
-    "Could not guard on data-dependent": (
-        "This line branches on the values in a tensor, which tracing cannot follow.",
-        "Use torch.cond or torch.where for an `if`, and torch.while_loop for a loop.",
-    ),
-    "data-dependent": (
-        "This line needs a Python value that depends on the values in a tensor.",
-        "Keep the value in a tensor, or state what holds of it with torch._check.",
-    ),
-    ".numpy()": ("This line leaves PyTorch for NumPy, which tracing cannot follow.", "Write the step with torch ops."),
-    "data pointer": (
-        "This line reads a tensor's memory, which tracing cannot follow.",
-        "Write the step with torch ops.",
-    ),
-    "register it as buffer": (
-        "The model changes a tensor that is not a buffer.",
-        "Register it with register_buffer, and it becomes state.",
-    ),
-    "fake impl": ("A custom op does not say what shapes it returns.", "Add torch.library.register_fake for it."),
-}
-_PACKED_SEQUENCE = (
-    "The model uses a packed sequence, which torch.export cannot trace.",
-    "Give the layer a plain tensor. With a dynamic length, a single sequence needs no padding.",
-)
-_EAGER_QUANTIZED = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
+_FAILS_ON_NOTHING = ("non-empty", "at least one", "NoneType")
 _RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
@@ -49,39 +27,78 @@ def failing_line(error: BaseException) -> Source:
     return Source(file=file, line=line, code=code)
 
 
+def raises_in_pytorch_too(error: Exception, *, in_op: bool, on_a_guess: bool) -> bool:
+    """Whether the path that ended in this error is one that the model rejects, and not one that tracing cannot follow.
+
+    `on_a_guess` says that the op had asked about a size, such as whether it is 0, and failed on the answer.
+    """
+    if _advice(error) is not None:
+        return False
+    if on_a_guess or any(sign in str(error) for sign in _FAILS_ON_NOTHING):
+        return True
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if in_op or last is None:
+        return False
+    bytecode = bytecode_of(last.tb_frame.f_code)
+    on_purpose = bytecode.name(bytecode.place(last.tb_lasti)) == "RAISE_VARARGS"
+    is_lookup = isinstance(error, UnboundLocalError | IndexError | ZeroDivisionError)
+    return is_model_code(last.tb_frame.f_code.co_filename) and (on_purpose or is_lookup)
+
+
+Sign = Callable[[BaseException], bool]
+
+
+def _says(text: str) -> Sign:
+    return lambda error: text in str(error)
+
+
 def _holds_packed_sequence(error: BaseException) -> bool:
     """Packing itself traces. What fails is the layer that gets the result, with an error that does not say why."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(isinstance(x, nn.utils.rnn.PackedSequence) for frame in frames for x in frame.f_locals.values())
 
 
-def _opaque_layer(owner: nn.Module) -> tuple[str, str] | None:
-    """torch.export fails on these with errors about its own internals."""
-    for path, module in owner.named_modules():
-        name = users_path(path) or "the model"
-        if isinstance(module, torch.jit.ScriptModule):
-            return f"The layer {name} is TorchScript.", "Use the original nn.Module in its place."
-        if type(module).__module__.startswith(_EAGER_QUANTIZED):
-            return (
-                f"The layer {name} was quantized by torch.ao.quantization.",
-                "Convert the float model with quantize=, or quantize it with PT2E.",
-            )
-    return None
+_CAUSES: list[tuple[Sign, str, str]] = [
+    (
+        _holds_packed_sequence,
+        "The model uses a packed sequence in a way that cannot be traced.",
+        "Give the layer a plain tensor. With a dynamic length, a single sequence needs no padding.",
+    ),
+    (
+        _says("data-dependent"),
+        "This line needs a Python value that depends on the values in a tensor.",
+        "Keep the value in a tensor, or state what holds of it with torch._check.",
+    ),
+    (_says(".numpy()"), "This line leaves PyTorch for NumPy, which tracing cannot follow.", "Use torch ops here."),
+    (_says("data pointer"), "This line reads a tensor's memory, which tracing cannot follow.", "Use torch ops here."),
+    (
+        _says("register it as buffer"),
+        "The model changes a tensor that is not a buffer.",
+        "Register it with register_buffer, and it becomes state.",
+    ),
+    (_says("fake impl"), "A custom op does not say what shapes it returns.", "Add torch.library.register_fake for it."),
+    (
+        _says("unhashable type: non-nested Sym"),
+        "This line uses a number that depends on data as a key.",
+        "Look it up in a list or a tensor, or compare it with each key.",
+    ),
+]
 
 
-def explain(error: BaseException, owner: nn.Module | None = None) -> CaptureError:
-    source = failing_line(error)
-    text = str(error).strip()
-    first_line = f"{type(error).__name__}: {text.partition(chr(10))[0][:300]}"
-    fallback = (_opaque_layer(owner) if owner is not None else None) or (
-        first_line,
+def _advice(error: BaseException) -> tuple[str, str] | None:
+    """That of the first cause whose sign shows."""
+    return next(((what, remedy) for sign, what, remedy in _CAUSES if sign(error)), None)
+
+
+def explain(error: BaseException) -> CaptureError:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    unknown = (
+        f"{type(error).__name__}: {first_line}",
         "Check that the model runs on these samples; if it does, rewrite this line with plain torch ops.",
     )
-    what, remedy = next((advice for sign, advice in _REMEDIES.items() if sign in text), fallback)
-    if _holds_packed_sequence(error):
-        what, remedy = _PACKED_SEQUENCE
-    place = f"  {source.describe_line()}\n" if source.file else ""
-    return CaptureError(f"torch.export cannot trace the model.\n{place}  {what}\n  {remedy}")
+    return refusal(failing_line(error), *(_advice(error) or unknown))
 
 
 def _changes_in_training(module: nn.Module) -> bool:
@@ -108,7 +125,9 @@ def refuse_training_mode(owner: nn.Module) -> None:
 def refuse_reading_around_samples(program: torch.export.ExportedProgram, samples: Sequence[Any]) -> None:
     """as_strided addresses memory, and a file's input lacks the layout of a sample that is a view."""
     readers = [node for node in program.graph.nodes if str(node.target).startswith("aten.as_strided")]
-    inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    inputs = [
+        node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs and storages(node)
+    ]
     problems = []
     for node, (placeholder, sample) in itertools.product(readers, zip(inputs, samples, strict=False)):
         if not isinstance(sample, torch.Tensor) or not storages(node.all_input_nodes[0]) & storages(placeholder):

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import linecache
 import os
 import re
-from collections.abc import Iterable
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import sympy
 import torch
 
 from penlight import errors
@@ -19,25 +27,91 @@ WRAPPED = "_penlight_wrapped"
 """The attribute under which our wrappers hold the user's module. Paths leave it out."""
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n?(?:    ([^\n]*))?')
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, np.__file__, sympy.__file__, errors.__file__)
+)
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = tuple(
+    path + os.sep
+    for path in (*site.getsitepackages(), *(p for p in sys.path if p.endswith(("site-packages", "dist-packages"))))
+)
+_INSTALLED = (_PYTHON, *_PACKAGES, *_LIBRARIES)
+_TORCHS_MODELS = tuple(
+    os.path.join(_LIBRARIES[0], *parts) for parts in (("nn", "modules"), ("nn", "utils"), ("distributions",))
+)
+_MODULE_CALL = os.path.join(_LIBRARIES[0], "nn", "modules", "module.py")
+_ENTRY = os.path.join("converter", "capture", "samples.py")
+"""The file that calls the model."""
 
 
 def users_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != WRAPPED)
 
 
+def is_installed(definition: type | types.FunctionType) -> bool:
+    """Whether a class or function belongs to Python, an installed package or Penlight."""
+    if isinstance(definition, type):
+        module = sys.modules.get(definition.__module__)
+        file = getattr(module, "__file__", None)
+        return file.startswith(_INSTALLED) if file else definition.__module__ in sys.builtin_module_names
+    return definition.__code__.co_filename.startswith((*_INSTALLED, "<frozen"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_plumbing(file: str) -> bool:
+    """Whether a file is part of torch, NumPy, Penlight or Python, and so not one that the user could change."""
+    in_python = file.startswith(_PYTHON) and not file.startswith(_PACKAGES)
+    return (
+        in_python
+        or f"{os.sep}mpmath{os.sep}" in file
+        or file.startswith((*_LIBRARIES, "<frozen", "<eval_with", "torch/"))
+    )
+
+
 def users_frame(frames: Iterable[tuple[str, int, str]]) -> tuple[str, int, str]:
-    """The innermost (file, line, code) outside torch and Penlight, else the innermost in one of torch's layers."""
+    """The innermost (file, line, code) of the model's own code. A model made of torch's layers alone has none."""
     frames = list(frames)
-    entry = max((i for i, frame in enumerate(frames) if frame[0].endswith(_ENTRY)), default=-1)
-    inside = [frame for frame in frames[entry + 1 :] if not frame[0].startswith(("<frozen", "<eval_with", "torch/"))]
-    outside = [frame for frame in inside if not frame[0].startswith(_LIBRARIES)]
-    layers = [frame for frame in inside if frame[0].startswith(_LAYERS) and not frame[0].endswith("module.py")]
-    return (outside or layers or [("", 0, "")])[-1]
+    entry = max((i for i, frame in enumerate(frames) if frame[0].endswith(_ENTRY)), default=len(frames))
+    inside = frames[entry + 1 :] if entry < len(frames) else frames
+    return next((frame for frame in reversed(inside) if not is_plumbing(frame[0])), ("", 0, ""))
 
 
-_ENTRY = os.path.join("converter", "capture", "wrapper.py")
-_LAYERS = os.path.join(_LIBRARIES[0], "nn", "modules")
+def line_at(file: str, line: int) -> Source:
+    return Source(file=file, line=line, code=linecache.getline(file, line).strip())
+
+
+def model_frames() -> Iterator[types.FrameType]:
+    """The running frames inside the call of the model, innermost first."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_filename.endswith(_ENTRY):
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=4096)
+def is_model_code(file: str) -> bool:
+    is_layer = file.startswith((*_TORCHS_MODELS, "<eval_with")) and file != _MODULE_CALL
+    return is_layer or not is_plumbing(file)
+
+
+def running_frames() -> list[types.FrameType]:
+    """Those of the model's own code and of torch's layers, innermost first."""
+    return [frame for frame in model_frames() if is_model_code(frame.f_code.co_filename)]
+
+
+@contextlib.contextmanager
+def tracing_lines(function: Callable[..., object] | None) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(function)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def current_line() -> Source:
+    frame = next((f for f in model_frames() if not is_plumbing(f.f_code.co_filename)), None)
+    return line_at(frame.f_code.co_filename, frame.f_lineno) if frame else Source()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,8 +121,8 @@ def _parse(stack_trace: str) -> tuple[str, int, str]:
 
 def describe_call(op: Any, arguments: Any) -> str:
     tensors = [leaf for leaf in traced_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    types = [f"{dtypes.short_name(t.dtype)}[{', '.join(map(str, t.shape))}]" for t in tensors[:6]]
-    return f"{op}({', '.join(types)}{', ...' * (len(tensors) > 6)})"
+    shown = [f"{dtypes.short_name(t.dtype)}[{', '.join(map(str, t.shape))}]" for t in tensors[:6]]
+    return f"{op}({', '.join(shown)}{', ...' if len(tensors) > 6 else ''})"
 
 
 def source_of(node: torch.fx.Node, arguments: Any, around: Source) -> Source:

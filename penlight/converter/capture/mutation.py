@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
 
 from penlight.converter import registry
 
@@ -23,9 +24,18 @@ def _is_idle_dropout(node: fx.Node) -> bool:
     return node.target in (aten.dropout.default, aten.feature_dropout.default) and not all(node.args[1:])
 
 
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
     schema = registry.schema_of(node.target)
     return schema is not None and schema.is_mutable and node.target is not aten.detach_.default
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    if not mutates(node):
+        return []
+    parameters = registry.schema_of(node.target).arguments
+    given = {**{p.name: value for p, value in zip(parameters, node.args, strict=False)}, **node.kwargs}
+    written = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
 
 
 @functools.cache
@@ -48,10 +58,15 @@ def _parameters(schema: Any) -> list[Any]:
     return [(str(argument.type), argument.kwarg_only, argument.default_value) for argument in schema.arguments]
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """A sparse tensor has none, nor has one inside vmap. Wraps torch's private test."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def storages(node: fx.Node) -> set[Any]:
     value = node.meta.get("val")
     tensors = [t for t in (value if isinstance(value, list | tuple) else [value]) if isinstance(t, torch.Tensor)]
-    return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
+    return {StorageWeakRef(t.untyped_storage()) for t in tensors if has_storage(t)}
 
 
 def _viewed(node: fx.Node) -> Iterator[fx.Node]:
@@ -68,15 +83,33 @@ def _viewed(node: fx.Node) -> Iterator[fx.Node]:
             yield operand
 
 
+def hidden_views(module: fx.GraphModule) -> dict[Any, Any]:
+    """Decompositions of the ops that return a view of memory that is written, though their schema does not say so.
+
+    torch's functionalization would take einsum's or meshgrid's result for a copy.
+    """
+    nodes = [node for child in module.modules() if isinstance(child, fx.GraphModule) for node in child.graph.nodes]
+    written = {storage for node in nodes for target in written_by(node) for storage in storages(target)}
+    views = {
+        node.target
+        for node in nodes
+        if (schema := registry.schema_of(node.target)) is not None
+        and not any(result.alias_info for result in schema.returns)
+        and any(storages(operand) & storages(node) & written for operand in node.all_input_nodes)
+    }
+    table = torch.export.default_decompositions() if views else {}
+    return {op: table[op] for op in views if op in table}
+
+
 def functionalize(module: fx.GraphModule) -> tuple[Any, dict[str, int]] | None:
     """A copy without in-place ops, and for each placeholder that was written the index of an output added for it.
 
     None if a write could be seen through another view, which is left to torch's own functionalization.
     """
     regions = [child for child in module.modules() if isinstance(child, fx.GraphModule) and child is not module]
-    if any(_mutates(node) for region in regions for node in region.graph.nodes):
+    if any(mutates(node) for region in regions for node in region.graph.nodes):
         return None
-    if not any(map(_mutates, module.graph.nodes)):
+    if not any(map(mutates, module.graph.nodes)):
         return module, {}
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
@@ -92,7 +125,7 @@ def functionalize(module: fx.GraphModule) -> tuple[Any, dict[str, int]] | None:
             node.args = ((*node.args[0], *written.values()),)
         elif node.op == "placeholder":
             families[node], holders[node] = {node}, node
-        elif not _mutates(node):
+        elif not mutates(node):
             family = {node}.union(*(families[operand] for operand in _viewed(node)))
             families.update(dict.fromkeys(family, family))
         else:

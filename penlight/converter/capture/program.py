@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
+import itertools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +20,10 @@ from torch.utils import _pytree as pytree
 
 from penlight.converter.capture import dynamic, failures, guards, mutation
 from penlight.converter.capture.locations import users_path
+from penlight.converter.capture.python.plan import refusal
 from penlight.converter.capture.samples import Samples
 from penlight.converter.ir.constants import storage_key
-from penlight.errors import CaptureError
+from penlight.errors import CaptureError, Source
 from penlight.runtime.structure import Structure
 
 _LARGEST_LITERAL = 1 << 12
@@ -32,6 +35,10 @@ class Weight:
     name: str | None
     """None for a tensor that the model's code made."""
     tensor: torch.Tensor
+
+
+Parts = tuple[Any, list[Any], list[int], dict[int, int]]
+"""The body, feeds, results and updates of a `Captured`."""
 
 
 @dataclass
@@ -54,6 +61,16 @@ class Captured:
     """False for an ExportedProgram that came without sample inputs."""
     notes: list[str] = field(default_factory=list)
     """For the report."""
+    touched: list[torch.Tensor] = field(default_factory=list)
+    """The user's tensors that a call writes in place, whether or not the file has them."""
+    constants_read: dict[str, Source] = field(default_factory=dict)
+    """By storage key, the weights whose values decided what was traced."""
+    autocast_types: set[torch.dtype] = field(default_factory=set)
+    """The types in which PyTorch computes some region of the model."""
+    phases: int = 1
+    """How many forms the model's state takes. So many calls pass through them all."""
+    own_state: Source | None = None
+    """A line that writes state which is no tensor before the first call, and which no other signature can share."""
 
     def __post_init__(self) -> None:
         fakes = [node.meta.get("val") for node in self.body.graph.find_nodes(op="placeholder")]
@@ -72,6 +89,23 @@ class Captured:
         """By the memory that they occupy, so that signatures can share them."""
         written = (self.feeds[index] for index in self.updates)
         return {storage_key(feed.tensor): feed for feed in written if isinstance(feed, Weight)}
+
+
+def refuse_unshared_state(models: Sequence[Captured]) -> None:
+    """Each signature is traced alone, so only tensors that exist beforehand can pass from one to another."""
+    for model, other in itertools.permutations(models, 2):
+        for key in other.written_weights().keys() & model.constants_read.keys():
+            raise refusal(
+                model.constants_read[key],
+                f"Python reads the values of {other.written_weights()[key].name} here, which another signature writes.",
+                "Compute with that tensor, as torch.where does, instead of reading it.",
+            )
+        if model.own_state is not None and not set(model.owner().modules()).isdisjoint(other.owner().modules()):
+            raise refusal(
+                model.own_state,
+                "This line keeps state that is not a tensor before the first call, which signatures cannot share.",
+                "Give the attribute a tensor of its full size in __init__.",
+            )
 
 
 @contextlib.contextmanager
@@ -111,12 +145,29 @@ def _uses_vmap(program: ExportedProgram) -> bool:
     return "torch._functorch.predispatch" in homes
 
 
-def dissect(program: ExportedProgram) -> tuple[Any, list[Any], list[int], dict[int, int]]:
-    """The body, what feeds it, and which outputs are the user's or updates. Inputs count in the program's order."""
-    functional = None if _uses_vmap(program) else mutation.functionalize(program.graph_module)
+def autocast_types(module: fx.GraphModule) -> set[torch.dtype]:
+    graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
+    regions = (node.args for graph in graphs for node in graph.nodes if str(node.target) == "wrap_with_autocast")
+    return {dtype or torch.bfloat16 for device, dtype, enabled, *_ in regions if enabled and device == "cpu"}  # type: ignore[misc]
+
+
+def _has_marks_in_regions(program: ExportedProgram) -> bool:
+    """A branch inside an autocast region. A second trace dissolves the region."""
+    regions = (
+        m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule) and m is not program.graph_module
+    )
+    return any(str(node.target) == "penlight.mark.default" for region in regions for node in region.graph.nodes)
+
+
+def dissect(program: ExportedProgram) -> Parts:
+    """Inputs count in the program's order."""
+    retraces = _uses_vmap(program) or _has_marks_in_regions(program)
+    functional = None if retraces else mutation.functionalize(program.graph_module)
     if functional is None:
+        program = copy.copy(program)
+        program.example_inputs = None  # or the second trace replays the checks of sizes, which adds false conditions
         try:
-            program = program.run_decompositions({})
+            program = program.run_decompositions(mutation.hidden_views(program.graph_module))
         except Exception as error:
             raise failures.explain(error) from error
         functional = program.graph_module, {}

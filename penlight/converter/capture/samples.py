@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from penlight.converter.capture.python.arrays import TracedArray
 from penlight.errors import UsageError
 from penlight.runtime import structure
 from penlight.runtime.structure import Structure
 
-_TENSORS = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_TENSORS = (torch.Tensor, TracedArray, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def flatten(value: Any, role: str, is_leaf: Callable[[Any], bool] | None = None) -> tuple[Structure, list[Any]]:

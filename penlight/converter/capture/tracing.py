@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,14 @@ import torch
 from torch import nn
 
 from penlight.converter.capture import dynamic, failures, guards
-from penlight.converter.capture.program import Captured, Weight, dissect
+from penlight.converter.capture.locations import WRAPPED
+from penlight.converter.capture.paths.joining import join
+from penlight.converter.capture.program import Captured, Parts, Weight, autocast_types, dissect
+from penlight.converter.capture.python.interception import Findings
+from penlight.converter.capture.python.plan import Plan, Retrace
 from penlight.converter.capture.samples import Samples, as_tensor
-from penlight.converter.capture.wrapper import FlatModel, owner_of, signature_of
+from penlight.converter.capture.snapshot import left_untouched
+from penlight.converter.capture.wrapper import FlatModel, Traced, owner_of, signature_of
 from penlight.converter.ir import dims
 from penlight.converter.ir.constants import storage_key
 from penlight.converter.scalars import expression_of
@@ -39,58 +45,87 @@ def trace(model: Any, args: Sequence[Any], kwargs: dict[str, Any], shapes: Any) 
     attempts = dict.fromkeys(map(frozenset, ((), {axis for axis in doubtful if axis[1]}, doubtful)))
     errors = []
     for dropped in attempts:
-        attempt, flat = declared.without(set(dropped)), FlatModel(model, samples)
+        attempt = declared.without(set(dropped))
         tensors = attempt.for_tracing(samples.tensors)
         try:
-            program = _export(flat, tensors, attempt.for_torch(len(tensors)))
+            parts, traced = _follow(model, samples, tensors, attempt.for_torch(len(tensors)), given)
         except PenlightError:
             raise
         except Exception as error:
             errors.append(error)
             continue
-        failures.refuse_reading_around_samples(program, given)
-        body, feeds, results, updates = dissect(program)
-        _refuse_hidden_state(flat, body, feeds)
+        assert traced.result is not None
         try:
-            captured = Captured(
-                body, feeds, results, updates, samples, flat.result, attempt, lambda: model, lambda: owner
-            )
+            captured = Captured(*parts, samples, traced.result, attempt, lambda: model, lambda: owner)
         except guards.FixedSizeError as error:
             what, name, source = error.args
-            source = source or _line_that_fails(flat, attempt.for_tracing(samples.tensors, grown=name))
+            source = source or _line_that_fails(model, samples, attempt.for_tracing(samples.tensors, grown=name))
             place = f"  {source.describe_line()}\n" if source else ""
             advice = "Compute that size from the tensor's shape, or leave it out of dynamic_shapes."
             raise CaptureError(f"{what}\n{place}  {advice}") from None
         if all(dims.symbols(expression_of(captured.inputs[i].shape[axis])) for i, axis in doubtful - dropped):
+            captured.notes += _notes(traced.findings)
+            captured.touched += traced.touched.values()
+            captured.constants_read = traced.findings.constants_read
+            captured.autocast_types = traced.autocast_types
+            captured.notes += ["The file computes autocast regions in float32."] if traced.autocast_types else []
+            if (found := traced.exploration) is not None:
+                held = {id(value) for value in found.initial.values()}
+                if any(id(weight.tensor) not in held for weight in captured.written_weights().values()):
+                    captured.phases, captured.own_state = len(found.phases), found.first_write
             return captured
-    raise failures.explain(errors[-1], owner) from errors[-1]
+    raise failures.explain(errors[-1]) from errors[-1]
 
 
-def _export(flat: FlatModel, tensors: Sequence[torch.Tensor], shapes: Any = None) -> torch.export.ExportedProgram:
+def _follow(
+    model: Any, samples: Samples, tensors: Sequence[torch.Tensor], shapes: Any, given: Sequence[Any] = ()
+) -> tuple[Parts, Traced]:
+    """Traces until the plan is good for this model."""
+    plan, buffers = Plan(), set(map(id, owner_of(model).buffers()))
+    while True:
+        flat = FlatModel(model, samples, plan)
+        traced = flat.traced()
+        try:
+            program = _export(flat, model, tensors, shapes)
+            failures.refuse_reading_around_samples(program, given)
+            parts, traced.autocast_types = dissect(program), autocast_types(program.graph_module)
+            if traced.exploration is not None:
+                parts = join(parts, traced.exploration, sorted(plan.written_inputs), buffers)
+        except Retrace:
+            continue
+        except Exception:
+            if not plan.counters:
+                raise
+            plan.counters, plan.unrolls = {}, True  # the model may need its counter as a true number
+            continue
+        _, feeds, _, updates = parts
+        written = [*traced.touched.values(), *(f.tensor for p in updates if isinstance(f := feeds[p], Weight))]
+        if not (stale := set(map(storage_key, written)) & traced.findings.constants_read.keys() - plan.changing):
+            return parts, traced
+        plan.changing |= stale
+
+
+def _export(flat: FlatModel, model: Any, tensors: Sequence[torch.Tensor], shapes: Any) -> torch.export.ExportedProgram:
     # JAX installs opt_einsum, whose search for the best order of an einsum fixes every size.
-    with torch.backends.opt_einsum.flags(enabled=False) if shapes else contextlib.nullcontext():
+    with (
+        left_untouched(flat.get_submodule(WRAPPED), model),
+        torch.backends.opt_einsum.flags(enabled=False) if shapes else contextlib.nullcontext(),
+    ):
         return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
 
-def _line_that_fails(flat: FlatModel, tensors: Sequence[torch.Tensor]) -> Source | None:
+def _line_that_fails(model: Any, samples: Samples, tensors: Sequence[torch.Tensor]) -> Source | None:
     try:
-        _export(flat, tensors)
+        _follow(model, samples, tensors, None)
     except Exception as error:
         return failures.failing_line(error)
     return None
 
 
-def _refuse_hidden_state(flat: FlatModel, body: Any, feeds: list[Any]) -> None:
-    placeholders = body.graph.find_nodes(op="placeholder")
-    read = {
-        storage_key(feed.tensor)
-        for feed, node in zip(feeds, placeholders, strict=True)
-        # spectral_norm's attribute starts out as a view of its parameter.
-        if isinstance(feed, Weight) and node.users and not isinstance(feed.tensor, nn.Parameter)
-    }
-    for path, tensor in flat.reassigned.items():
-        if storage_key(tensor) in read:
-            raise CaptureError(
-                f"The model reads the attribute {path} and assigns it anew, which a trace would forget. "
-                "Register it with register_buffer, and it becomes state."
-            )
+def _notes(findings: Findings) -> list[str]:
+    if not findings.dropped_checks:
+        return []
+    places = list(dict.fromkeys(f"{os.path.basename(s.file)}:{s.line}" for s in findings.dropped_checks if s.file))
+    more = f" and {len(places) - 5} more" if len(places) > 5 else ""
+    where = f" at {', '.join(places[:5])}{more}" if places else ""
+    return [f"Checks on values{where} were dropped. Where PyTorch would raise, the file's results mean nothing."]

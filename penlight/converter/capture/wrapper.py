@@ -5,16 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from penlight.converter.capture.decompose import SYMBOLIC
 from penlight.converter.capture.locations import WRAPPED
+from penlight.converter.capture.paths.attributes import Attributes, Variable, is_kept_by_torch
+from penlight.converter.capture.paths.explorer import Exploration, Explorer, as_output
+from penlight.converter.capture.python import gradients, handlers, shadows, vision  # noqa: F401  (they fill the table of handlers)
+from penlight.converter.capture.python.interception import Findings, Interceptor
+from penlight.converter.capture.python.plan import Plan, Retrace
+from penlight.converter.capture.python.recording import Recording, is_traced, version_of
 from penlight.converter.capture.samples import Samples, flatten
+from penlight.converter.capture.snapshot import Snapshot, is_same
 from penlight.converter.capture.stand_ins import stand_ins
-from penlight.errors import CaptureError
 from penlight.runtime.structure import Structure
 
 
@@ -49,20 +57,16 @@ def owner_of(model: Callable[..., Any]) -> nn.Module:
     return owner
 
 
-def tensor_attributes(owner: nn.Module) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
-    """Tensors that modules hold as plain attributes: (path, module, attribute, tensor)."""
-    for path, module in owner.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor):
-                yield f"{path}.{name}".lstrip("."), module, name, value
+@dataclass
+class Traced:
+    """What a trace shows beside its graph."""
 
-
-def _record_every_frame() -> None:
-    """torch.export records only frames named `forward`. Wraps the private switch on this one trace's tracer."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    if (mode := get_proxy_mode()) is not None:
-        mode.tracer._record_forward_stack_traces_only = False
+    findings: Findings = field(default_factory=Findings)
+    result: Structure | None = None
+    exploration: Exploration | None = None
+    """If the model was called more than once. The graph's outputs are its marks then."""
+    autocast_types: set[torch.dtype] = field(default_factory=set)
+    touched: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
 def _buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -70,64 +74,87 @@ def _buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def _write_assigned_buffers(before: dict[str, tuple[nn.Module, dict[str, Any]]], outputs: list[Any]) -> list[Any]:
-    """Turns `self.buffer = new` into a write in place. torch.export forgets such an assignment in a child module."""
-    writes = []
-    for path, (module, buffers) in before.items():
-        for name, old in buffers.items():
-            new = _buffers_of(module).get(name)
-            if old is None or new is old:
+def _simple_updates(
+    owner: nn.Module, attributes: Attributes, interceptor: Interceptor
+) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    """The weights that the call has replaced, each with its new value. None if it has changed more than that.
+
+    A tensor attribute that it has replaced unread, as weight_norm does, is of no account.
+    """
+    recording, tables = interceptor.recording, {id(_buffers_of(module)) for module in owner.modules()}
+    written = attributes.written(interceptor)
+    if any(not is_traced(tensor) and tensor in Snapshot(owner) for tensor in written):  # not a buffer
+        return None
+    updates = [(tensor, interceptor.current(tensor)) for tensor in written if id(tensor) in interceptor.assigned]
+    for holder in attributes.changed():
+        now = holder.read()
+        if now.keys() != holder.contents.keys():
+            return None
+        for key, old in holder.contents.items():
+            new = now[key]
+            if is_same(old, new) or is_kept_by_torch(holder.path_of(key)):
                 continue
-            if new is None or new.dim() != old.dim() or new.dtype != old.dtype or new.shape != old.shape:
-                change = "None" if new is None else f"{new.dtype}{list(new.shape)}"
-                raise CaptureError(
-                    f"The model replaces the buffer {f'{path}.{name}'.lstrip('.')}, a {old.dtype}{list(old.shape)}, "
-                    f"by {change}. State must keep its shape and dtype: make it full size, and write into it."
-                )
-            writes.append((old, new.clone()))
-            _buffers_of(module)[name] = old
-    if writes:  # an output may be a buffer's old value
-        outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
-    for old, new in writes:
-        old.copy_(new)
-    return outputs
+            if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
+                return None
+            if id(holder.source) in tables:
+                updates.append((old, interceptor.current(new)))
+            elif is_traced(old) or recording.has_used(old) or Variable.of("", old) != Variable.of("", new):
+                return None
+    return updates if all(Variable.of("", old) == Variable.of("", new) for old, new in updates) else None
 
 
 class FlatModel(nn.Module):
-    def __init__(self, model: Callable[..., Any], samples: Samples) -> None:
+    def __init__(self, model: Callable[..., Any], samples: Samples, plan: Plan) -> None:
         super().__init__()
         self.training = False
         owner = owner_of(model)
         self.add_module(WRAPPED, owner)
+        buffers = [tensor for _, tensor in owner.named_buffers(remove_duplicate=False)]
+        weights = [*(tensor for _, tensor in owner.named_parameters(remove_duplicate=False)), *buffers]
+        buffer_ids, traced = set(map(id, buffers)), Traced()
+
+        def call(tensors: Sequence[torch.Tensor]) -> object:
+            with shadows.patched(vision.replacements(owner)), stand_ins(owner, tensors):
+                return samples.call(model, tensors)
+
+        def run(tensors: Sequence[torch.Tensor]) -> Sequence[object]:
+            recording = Recording(weights, plan.changing)
+            attributes = Attributes((owner, model), recording, plan, traced.touched)
+            intercept = functools.partial(Interceptor, recording, plan, traced.findings, buffer_ids)
+            try:
+                if not plan.explores:
+                    first, versions = intercept(None), list(map(version_of, tensors))
+                    result = first.call(lambda: call(tensors), attributes.origin.users_code)
+                    traced.result, outputs = flatten(result, "outputs")
+                    outputs = first.current([x if isinstance(x, SYMBOLIC) else as_output(x) for x in outputs])
+                    if (updates := _simple_updates(owner, attributes, first)) is not None:
+                        return _with_updates(outputs, updates)
+                    plan.explores = True
+                    attributes.check_writes(first)
+                    if versions != list(map(version_of, tensors)):
+                        raise Retrace
+                    explorer = Explorer(call, tensors, attributes, intercept)
+                    explorer.adopt(first, result)
+                else:
+                    explorer = Explorer(call, tensors, attributes, intercept)
+                traced.exploration = explorer.explore()
+                traced.result = traced.exploration.result
+                return explorer.marks
+            finally:
+                attributes.origin.restore()
+
         # Closures, so that torch.export neither inspects these nor undoes what a trace records in them.
-        seen: dict[str, Any] = {}
-        attributes = list(tensor_attributes(owner))
+        self._run, self.traced = run, lambda: traced
 
-        def run(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-            before = [getattr(module, name, None) for _, module, name, _ in attributes]
-            buffers = {path: (module, dict(_buffers_of(module))) for path, module in owner.named_modules()}
-            with stand_ins(owner, tensors):
-                result = samples.call(model, tensors)
-            seen["result"], outputs = flatten(result, "outputs")
-            seen["reassigned"] = {
-                path: tensor
-                for (path, module, name, tensor), old in zip(attributes, before, strict=True)
-                if getattr(module, name, None) is not old
-            }
-            outputs = [torch.from_numpy(x) if type(x).__module__ == "numpy" else x for x in outputs]
-            return tuple(_write_assigned_buffers(buffers, outputs))
+    def forward(self, *tensors: torch.Tensor) -> tuple[object, ...]:
+        return tuple(self._run(tensors))
 
-        self._run, self._seen = run, lambda: seen
 
-    def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        _record_every_frame()
-        return self._run(tensors)
-
-    @property
-    def result(self) -> Structure:
-        return self._seen()["result"]
-
-    @property
-    def reassigned(self) -> dict[str, torch.Tensor]:
-        """The plain tensor attributes that the traced call replaced, with their old values."""
-        return self._seen()["reassigned"]
+def _with_updates(outputs: list[Any], updates: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> list[Any]:
+    """Turns `self.buffer = new` into a write in place. torch.export forgets such an assignment in a child module."""
+    copies = [(old, new.clone()) for old, new in updates]
+    if updates:  # an output may be a buffer's old value
+        outputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
+    for old, new in copies:
+        old.copy_(new)
+    return outputs

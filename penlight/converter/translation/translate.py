@@ -17,7 +17,7 @@ from penlight.converter import ops, registry
 from penlight.converter.calls import Call
 from penlight.converter.capture import decompose
 from penlight.converter.capture.decompose import SYMBOLIC
-from penlight.converter.capture.locations import source_of
+from penlight.converter.capture.locations import is_plumbing, source_of
 from penlight.converter.complex_values import Complex
 from penlight.converter.ir import builder, dims, dtypes
 from penlight.converter.ir.constants import Constant
@@ -25,10 +25,14 @@ from penlight.converter.ir.graph import TensorType, Value
 from penlight.converter.options import Options
 from penlight.converter.scalars import Scalars, expression_of
 from penlight.converter.translation.evaluate import evaluate
-from penlight.errors import PenlightError, Problem, Source, Unsupported, UnsupportedOpsError
+from penlight.errors import ConversionError, PenlightError, Problem, Source, Unsupported, UnsupportedOpsError
 
 _MAX_DEPTH = 24
 _FOR_BACKWARD = "It needs a result that torch keeps for the backward pass. Use only the op's first result."
+_OUR_FAULT = (
+    "Penlight failed while it lowered this op. That is a bug of Penlight's, and not of the model.\n{}\n    {}: {}\n"
+    "Please report it. Until it is mended, other ops may do this step."
+)
 _NEEDS_FIXED_SIZES = "It needs fixed sizes. Leave its dimensions out of dynamic_shapes."
 
 
@@ -112,7 +116,9 @@ class Translator:
             elif isinstance(error, PenlightError) and not isinstance(error, Unsupported):
                 raise
             elif not any(isinstance(leaf, _Missing) for leaf in pytree.tree_leaves((args, kwargs))):
-                self.problems.append(Problem(source, _advice(error)))
+                if (advice := _advice(error, call.op)) is None:
+                    raise ConversionError(_OUR_FAULT.format(source.describe(), type(error).__name__, error)) from error
+                self.problems.append(Problem(source, advice))
             return pytree.tree_map(self._stand_in, fake)
 
     def _stand_in(self, fake: Any) -> Any:
@@ -254,16 +260,20 @@ def _dynamic_sizes(fakes: list[Any]) -> int:
     return sum(bool(dims.symbols(expression_of(size))) for size in _sizes(fakes))
 
 
-def _advice(error: Exception) -> str:
-    """What to tell the user when a lowering raises."""
+def _advice(error: Exception, op: object) -> str | None:
+    """What to tell the user when a lowering raises. None if that is a bug of ours."""
     if isinstance(error, Unsupported):
         return str(error)
     if isinstance(error, TypeError) and _tripped_on_symbol(error):
         return _NEEDS_FIXED_SIZES
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if f"{os.sep}lowerings{os.sep}" in f.filename), frames[-1])
+    lowering = registry.LOWERINGS.get(registry.op_key(op))
+    function = lowering.function if lowering else registry.DECOMPOSITIONS.get(registry.op_key(op))
+    if function is None or getattr(function, "__module__", "").startswith("penlight."):
+        return None
+    frame = next((f for f in reversed(frames) if not is_plumbing(f.filename)), frames[-1])
     cause = f"{type(error).__name__}: {str(error)[:200]}, at {os.path.basename(frame.filename)}:{frame.lineno}"
-    return f"Its lowering fails on these arguments ({cause}). Write this step with other ops."
+    return f"The lowering that you registered fails on these arguments ({cause}). Mend it."
 
 
 def _tripped_on_symbol(error: TypeError) -> bool:

@@ -1,0 +1,305 @@
+"""State that a model keeps in plain attributes.
+
+Between two calls a model is in a phase: a form of its attributes, such as "hidden is None" or "the list has two
+tensors". Each phase is traced on its own. Its tensors, and numbers that keep changing, are variables of the file.
+"""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import torch
+
+from penlight.converter.capture.locations import is_plumbing, line_at
+from penlight.converter.capture.python.interception import Interceptor
+from penlight.converter.capture.python.plan import Plan, Retrace
+from penlight.converter.capture.python.recording import Recording, Symbolic, data_symbols, is_traced, version_of
+from penlight.converter.capture.snapshot import ABSENT, PLAIN, Holder, SequenceHolder, Snapshot, is_same
+from penlight.errors import Source
+
+_NUMBER_TYPES: dict[type, torch.dtype] = {
+    **dict.fromkeys((int, torch.SymInt), torch.int64),
+    **dict.fromkeys((float, torch.SymFloat), torch.float32),
+    torch.SymBool: torch.bool,
+}
+_KEPT_BY_TORCH = re.compile(r"(^|\.)(_flat_weights|_flat_weight_refs|_non_persistent_buffers_set)\b")
+"""nn.LSTM notes its weights anew whenever they are swapped, as they are for a trace."""
+
+
+def is_kept_by_torch(path: str) -> bool:
+    return _KEPT_BY_TORCH.search(path) is not None
+
+
+def as_tensor(value: object) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=_NUMBER_TYPES[type(value)])  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Variable:
+    path: str
+    dtype: torch.dtype
+    shape: tuple[int | str, ...]
+    """A dynamic size is text."""
+    is_number: bool
+
+    @classmethod
+    def of(cls, path: str, value: object) -> Variable:
+        if not isinstance(value, torch.Tensor):
+            return cls(path, _NUMBER_TYPES[type(value)], (), True)
+        sizes = ("?" if data_symbols(n) else int(str(n)) if str(n).isdigit() else str(n) for n in value.shape)
+        return cls(path, value.dtype, tuple(sizes), False)
+
+    @property
+    def name(self) -> str:
+        return ".".join(re.findall(r"\w+", self.path))
+
+
+@dataclass
+class Phase:
+    snapshot: Snapshot
+    key: dict[str, Hashable] = field(default_factory=dict)
+    variables: dict[Variable, object] = field(default_factory=dict)
+    """With the values that they had when the phase was first seen."""
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    logs: set[str] = field(default_factory=set)
+    """Lists that grow, and that no call is known to read."""
+
+
+class _Log:
+    """Takes the place of such a list, to prove that the call only adds to it."""
+
+    def __init__(self, path: str, interceptor: Interceptor) -> None:
+        def on_read() -> NoReturn:
+            interceptor.plan.read_lists.add(path)
+            interceptor.interrupt(Retrace())
+
+        self.added: list[object] = []
+        self._on_read = on_read
+
+    def append(self, item: object) -> None:
+        self.added.append(item)
+
+    def extend(self, items: Iterable[object]) -> None:
+        self.added.extend(items)
+
+    def __iadd__(self, items: Iterable[object]) -> _Log:
+        self.extend(items)
+        return self
+
+    def __getitem__(self, index: object) -> object:
+        return self.added[index] if isinstance(index, int) and -len(self.added) <= index < 0 else self._on_read()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._on_read()
+
+    def __len__(self) -> NoReturn:
+        self._on_read()
+
+    def __eq__(self, other: object) -> NoReturn:
+        self._on_read()
+
+    __hash__ = object.__hash__
+
+
+def _is_under(path: str, roots: Iterable[str]) -> bool:
+    return any(path == root or path.startswith((f"{root}.", f"{root}[")) for root in roots)
+
+
+class Attributes:
+    """All that can be reached from the model while it is traced."""
+
+    def __init__(
+        self, roots: Iterable[object], recording: Recording, plan: Plan, touched: dict[int, torch.Tensor]
+    ) -> None:
+        """`touched` collects the user's tensors that a call writes in place."""
+        self._roots, self._recording, self._plan, self._touched = tuple(roots), recording, plan, touched
+        self.origin = Snapshot(*self._roots)
+        self._versions = {id(tensor): (tensor, version_of(tensor)) for tensor in self.origin.tensors}
+        self._originals = (
+            {id(tensor): recording.real(tensor) for tensor in self.origin.tensors} if plan.explores else {}
+        )
+        self._installed: dict[str, object] = {}
+        self._phase = Phase(self.origin)
+        self._watched: dict[Holder, dict[Hashable, object]] = {}
+        self._last_line = ("", 0)
+        self._writers: dict[str, Source] = {}
+
+    def changed(self) -> list[Holder]:
+        return [holder for holder in self.origin.changed() if not is_kept_by_torch(holder.path)]
+
+    def differences(self, now: Snapshot | None = None) -> dict[str, object]:
+        """By path, what is not as it was before the first call."""
+        if not self.changed():
+            return {}
+        before, after = self.origin.leaves, (now or Snapshot(*self._roots)).leaves
+        found = {path: value for path, value in after.items() if not _is_alike(before.get(path, ABSENT), value)}
+        found |= dict.fromkeys(sorted(before.keys() - after.keys()), ABSENT)
+        return {
+            path: value
+            for path, value in found.items()
+            if not is_kept_by_torch(path) and not _is_under(path, self._phase.logs) and not isinstance(value, _Log)
+        }
+
+    def written(self, interceptor: Interceptor) -> list[torch.Tensor]:
+        """The tensors that the call found in place, and changed there."""
+        return [
+            tensor
+            for tensor, version in self._versions.values()
+            if version_of(tensor) != version
+            or (
+                _has_moved(tensor, interceptor.current(tensor))
+                if id(tensor) in interceptor.assigned
+                else version_of(interceptor.current(tensor)) != version
+            )
+        ]
+
+    def first_phase(self) -> Phase:
+        leaves = self.origin.leaves
+        return self._phase_of(
+            self.origin, {path: x for path, x in leaves.items() if path in self._plan.variables}, None
+        )
+
+    def install(self, phase: Phase, interceptor: Interceptor) -> dict[Variable, torch.Tensor]:
+        """Puts the model in a phase. Returns the tensors that stand for its variables."""
+        sources = {
+            variable: torch.empty(value.shape if isinstance(value, torch.Tensor) else (), dtype=variable.dtype)
+            for variable, value in phase.variables.items()
+        }
+        self._recording.mark_varying(sources.values())
+        installed: dict[str, object] = {v.path: x.item() if v.is_number else x for v, x in sources.items()}
+        installed |= {path: constant.clone() for path, constant in phase.constants.items()}
+        installed |= {path: installed[first] for path, first in phase.aliases.items()}
+        for holder in (holder for holder in self.origin.holders if holder.path in phase.logs):
+            log = _Log(holder.path, interceptor)
+            installed |= {path: log for path, x in phase.snapshot.leaves.items() if x is holder.source}
+        self.origin.restore()
+        phase.snapshot.restore(installed)
+        self._phase, self._installed = phase, installed
+        self._versions |= {id(x): (x, version_of(x)) for x in installed.values() if isinstance(x, torch.Tensor)}
+        self._watched = {holder: holder.read() for holder in self._watched}
+        return sources
+
+    def distrust_logs(self) -> None:
+        """After an error, which compiled code raises if it is given a `_Log` for a list."""
+        if self._phase.logs:
+            self._plan.read_lists |= self._phase.logs
+            raise Retrace
+
+    def check_writes(self, interceptor: Interceptor) -> None:
+        """A tensor that is written in place must be a variable, or one path would see another's write."""
+        written = {id(tensor) for tensor in self.written(interceptor)}
+        for variable, value in self._phase.variables.items():
+            if id(self._installed.get(variable.path)) in written and value in self.origin:
+                self._touched[id(value)] = self._originals[id(value)]
+        leaves = self._phase.snapshot.leaves | self._installed if written else {}
+        variables = {variable.path for variable in self._phase.variables} | self._phase.aliases.keys()
+        paths = {path for path, x in leaves.items() if id(x) in written and not is_kept_by_torch(path)}
+        self._promote(paths - variables)
+
+    def _promote(self, paths: set[str]) -> None:
+        if paths - self._plan.variables:
+            self._plan.variables |= paths
+            self._plan.explores = True
+            raise Retrace
+
+    def next_phase(self, interceptor: Interceptor) -> Phase:
+        """The phase that the call has left the model in."""
+        changed = self.changed()
+        self._watched |= {holder: holder.read() for holder in changed}
+        now = Snapshot(*self._roots) if changed else self.origin
+        logs = self._phase.logs | ({holder.path for holder in changed if _has_grown(holder)} - self._plan.read_lists)
+        inside_logs = [f"{path}[" for path in logs]
+        differences = {path: x for path, x in self.differences(now).items() if not path.startswith(tuple(inside_logs))}
+        differences |= {path: now.leaves[path] for path in self._plan.variables if path in now.leaves}
+        self._promote(set(self._still_changing(differences)))
+        phase = self._phase_of(
+            now, {p: interceptor.current(x) if is_traced(x) else x for p, x in differences.items()}, interceptor
+        )
+        phase.logs = logs
+        phase.key |= dict.fromkeys(logs, "log")
+        return phase
+
+    def _still_changing(self, differences: dict[str, object]) -> Iterator[str]:
+        variables = {variable.path for variable in self._phase.variables} | self._phase.aliases.keys()
+        for path, new in differences.items():
+            old = self._installed.get(path, self._phase.snapshot.leaves.get(path))
+            if path in variables or is_same(old, new):
+                continue
+            if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+                if Variable.of(path, old) == Variable.of(path, new):
+                    yield path
+            # A number that is set once, such as the length of a cache, stays a number.
+            elif {type(old), type(new)} <= _NUMBER_TYPES.keys() and path in self._phase.key and str(old) != str(new):
+                yield path
+
+    def _phase_of(self, snapshot: Snapshot, differences: dict[str, object], interceptor: Interceptor | None) -> Phase:
+        phase, first_paths = Phase(snapshot), dict[int, str]()
+        for path, value in sorted(differences.items()):
+            is_variable = path in self._plan.variables
+            if not isinstance(value, torch.Tensor):
+                if type(value) in _NUMBER_TYPES and (is_variable or data_symbols(value)):
+                    phase.variables[variable := Variable.of(path, value)] = value
+                    phase.key[path] = variable
+                elif not _is_alike(self.origin.leaves.get(path, ABSENT), value):
+                    phase.key[path] = repr(value) if isinstance(value, (*PLAIN, Symbolic)) else _kind_of(value)
+            elif not is_variable and (weight := self._recording.real(value)) is not None and value in self.origin:
+                phase.key[path] = "weight", id(weight)
+            elif first_paths.setdefault(id(value), path) != path:
+                phase.key[path] = phase.aliases[path] = first_paths[id(value)]
+            elif not is_variable and (constant := self._recording.constant(value)) is not None:
+                if interceptor is not None and interceptor.paths is not None:
+                    interceptor.paths.check_constant(constant)
+                phase.constants[path], phase.key[path] = value, constant.identity()
+            else:
+                phase.variables[variable := Variable.of(path, value)] = value
+                phase.key[path] = variable
+        return phase
+
+    def on_line(self, frame: types.FrameType | None) -> None:
+        """Blames what has changed since the last line on that line."""
+        for holder, before in self._watched.items():
+            if not holder.holds(before):
+                now = self._watched[holder] = holder.read()
+                keys = [key for key in (*now, *before) if not is_same(now.get(key, ABSENT), before.get(key, ABSENT))]
+                self._writers |= dict.fromkeys((holder.path, *map(holder.path_of, keys)), line_at(*self._last_line))
+        if frame is not None and not is_plumbing(frame.f_code.co_filename):
+            self._last_line = frame.f_code.co_filename, frame.f_lineno
+
+    def writer_of(self, path: str) -> Source:
+        around = [known for known in self._writers if not known or _is_under(path, [known])]
+        return self._writers[max(around, key=len)] if around else Source()
+
+
+def _is_alike(old: object, new: object) -> bool:
+    """A container counts by its type alone, since its contents have paths of their own."""
+    is_container = isinstance(new, list | tuple | dict | set)
+    return is_same(old, new) or (is_container and type(old) is type(new))
+
+
+def _kind_of(value: object) -> Hashable:
+    if isinstance(value, types.FunctionType | types.MethodType):
+        return value.__code__
+    if isinstance(value, type) or not (hasattr(value, "__dict__") or isinstance(value, Iterable)):
+        return repr(value).partition(" at 0x")[0]
+    return value if hasattr(type(value), "__members__") else type(value)
+
+
+def _has_grown(holder: Holder) -> bool:
+    if not isinstance(holder, SequenceHolder):
+        return False
+    now = holder.read()
+    return len(now) > len(holder.contents) and all(now[key] is value for key, value in holder.contents.items())
+
+
+def _has_moved(tensor: torch.Tensor, latest: torch.Tensor) -> bool:
+    """False too after `weight.data = saved`, where `saved` is the weight's own data."""
+    if is_traced(tensor) and latest.untyped_storage() is tensor.untyped_storage():
+        return (latest.shape, latest.stride()) != (tensor.shape, tensor.stride())
+    return True

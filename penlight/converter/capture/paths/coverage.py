@@ -1,0 +1,106 @@
+"""Which sides of the model's own branches some calls take."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import fx
+
+from penlight.converter.capture.paths.flow import Flow, Fork, call_flow
+from penlight.converter.capture.program import Captured, Weight
+from penlight.errors import Source
+
+Side = tuple[Source, bool]
+Inputs = Sequence[torch.Tensor]
+
+_SCALES = (0.0, -1.0, 0.01, 100.0, -100.0, 0.1, 10.0)
+
+
+def _flows(model: Captured) -> list[Flow]:
+    calls = model.body.graph.find_nodes(op="call_function", target=call_flow)
+    return [getattr(model.body, call.args[0].target) for call in calls]
+
+
+def all_sides(model: Captured) -> set[Side]:
+    forks = (fork for flow in _flows(model) for fork in flow.forks())
+    return {(fork.source, outcome) for fork in forks if fork.source is not None for outcome in (True, False)}
+
+
+class _Observer(fx.Interpreter):
+    def __init__(self, body: fx.GraphModule) -> None:
+        super().__init__(body)
+        self.taken: set[Side] = set()
+
+    def _on_fork(self, fork: Fork, outcome: bool) -> None:
+        if fork.source is not None:
+            self.taken.add((fork.source, outcome))
+
+    def call_function(self, target: fx.node.Target, args: tuple[object, ...], kwargs: dict[str, object]) -> object:  # type: ignore[override]
+        if target is call_flow:
+            return Flow.run(*args, on_fork=self._on_fork)  # type: ignore[arg-type,misc]
+        return super().call_function(target, args, kwargs)  # type: ignore[arg-type]
+
+
+def sides_taken(model: Captured, inputs: Inputs) -> set[Side] | None:
+    """By a first call with these inputs. None if the traced graph raises on them, or does not come to an end."""
+    feeds = [inputs[f] if isinstance(f, int) else f.tensor if isinstance(f, Weight) else f[0] for f in model.feeds]
+    observer = _Observer(model.body)
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        observer.run(*feeds)
+        return observer.taken
+    return None
+
+
+def _has_torch_loop(model: Captured) -> bool:
+    graphs = (module.graph for module in model.body.modules() if isinstance(module, fx.GraphModule))
+    return any(str(node.target) == "while_loop" for graph in graphs for node in graph.nodes)
+
+
+def ends_on(model: Captured, inputs: Inputs) -> bool:
+    """False if a loop on the values in tensors might run for ever on these inputs."""
+    return not _has_torch_loop(model) and (not all_sides(model) or sides_taken(model, inputs) is not None)
+
+
+def _variations(samples: Inputs) -> Iterator[list[torch.Tensor]]:
+    """Integers are only reordered, since they may be indices."""
+
+    def varied(x: torch.Tensor, scale: float) -> torch.Tensor:
+        if x.dtype == torch.bool:
+            return ~x if scale < 0 else torch.full_like(x, scale != 0)
+        return x * scale if x.is_floating_point() else x.flatten().roll(round(scale) % 7).reshape(x.shape)
+
+    for scale in _SCALES:
+        yield [varied(x, scale) for x in samples]
+    for shift in (-1, 1):
+        yield [x + shift * (2 * x.abs().max() + 1) if x.is_floating_point() and x.numel() else x for x in samples]
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(3):
+        yield [torch.randn(x.shape, generator=generator).to(x.dtype) if x.is_floating_point() else x for x in samples]
+
+
+def inputs_for_other_sides(model: Captured) -> list[Inputs]:
+    """Variations of the samples, each of which takes a side that the samples and those before it do not."""
+    found: list[Inputs] = []
+    if not (missing := all_sides(model)):
+        return found
+    missing -= sides_taken(model, model.samples.tensors) or set()
+    for inputs in _variations(model.samples.tensors):
+        if missing and not _has_torch_loop(model) and missing & (taken := sides_taken(model, inputs) or set()):
+            found.append(inputs)
+            missing -= taken
+    return found
+
+
+def unverified_sides(model: Captured, verified: Iterable[Inputs]) -> list[str]:
+    """Notes for the report, on the sides that none of the verified calls takes."""
+    missing = all_sides(model)
+    for inputs in verified if missing else ():
+        missing -= sides_taken(model, inputs) or set()
+    return [
+        f"No verified call makes the test at {os.path.basename(source.file)}:{source.line} {str(outcome).lower()}, "
+        "so that side is converted but not verified."
+        for source, outcome in sorted(missing, key=lambda side: (side[0].file, side[0].line, side[1]))
+    ]

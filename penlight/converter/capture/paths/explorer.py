@@ -1,0 +1,417 @@
+"""Calls the model once for each side of each branch, all in one trace.
+
+A call replays the decisions that lead to a side, and runs until it returns or reaches a decision that another path
+has reached in the same state. So N branches in a row take N + 1 partial calls, and a loop takes two or three. Marks
+in the graph show where each side begins and ends, and which tensors pass from one to the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from penlight.converter.capture.failures import failing_line, raises_in_pytorch_too
+from penlight.converter.capture.locations import current_line, running_frames, tracing_lines
+from penlight.converter.capture.paths.attributes import Attributes, Phase, Variable, as_tensor
+from penlight.converter.capture.paths.frames import Frames
+from penlight.converter.capture.paths.summary import Summary
+from penlight.converter.capture.python.arrays import TracedArray
+from penlight.converter.capture.python.bytecode import place_of
+from penlight.converter.capture.python.interception import Interceptor, Paths
+from penlight.converter.capture.python.plan import Retrace, refusal
+from penlight.converter.capture.python.recording import Constant, Symbolic, version_of
+from penlight.converter.capture.samples import flatten
+from penlight.errors import CaptureError, Source
+from penlight.runtime.structure import Structure
+
+MOST_DECISIONS = 128
+"""In one call of the model. A loop that closes counts once, and one that is unrolled counts once for each pass."""
+MOST_PHASES = 16
+_PASSES_BEFORE_WIDENING = 5
+
+torch.library.define("penlight::mark", "(int number, Tensor[] tensors) -> Tensor")
+torch.library.impl("penlight::mark", "default")(lambda number, tensors: torch.zeros(()))
+torch.library.register_fake("penlight::mark")(lambda number, tensors: torch.empty(()))
+
+
+@dataclass
+class Mark:
+    number: int
+    names: list[Hashable]
+    """Of its tensors."""
+    symbols: int = 0
+    """How many of the last ones hold a number that depends on data."""
+
+
+@dataclass(eq=False)
+class Segment:
+    """Straight code. It has no end if PyTorch raises in it."""
+
+    start: Mark
+    end: Mark | None = None
+    then: Decision | int | None = None
+    """The next decision, or on returning the next phase."""
+
+
+@dataclass(eq=False)
+class Decision:
+    source: Source
+    position: Hashable
+    phase: int
+    way: tuple[tuple[Decision, bool], ...]
+    """The decisions that first led here."""
+    parts: dict[str, Hashable]
+    has_symbols: bool
+    is_users: bool
+    """False for one that torch needed inside an op."""
+    sides: dict[bool, Segment] = field(default_factory=dict)
+
+    def name(self, local: str) -> Hashable:
+        return self.phase, tuple(outcome for _, outcome in self.way), local
+
+
+@dataclass
+class Exploration:
+    phases: list[Phase]
+    starts: list[Segment]
+    """For each phase."""
+    initial: dict[Variable, torch.Tensor]
+    """The user's tensors, for the variables that the model has before its first call."""
+    result: Structure | None
+    writer_of: Callable[[str], Source]
+    sources: list[Mark] = field(default_factory=list)
+    """Where each call got its inputs and state."""
+    first_write: Source = field(default_factory=Source)
+    first_line: Source = field(default_factory=Source)
+    """The first decision, or else the line that writes state."""
+
+
+class _Joined(BaseException):
+    """The rest of this call has been traced already, or is left to another call."""
+
+
+class Explorer:
+    def __init__(
+        self,
+        call: Callable[[Sequence[torch.Tensor]], object],
+        inputs: Sequence[torch.Tensor],
+        attributes: Attributes,
+        intercept: Callable[[Paths | None], Interceptor],
+    ) -> None:
+        self._call, self._inputs, self._attributes, self._intercept = call, inputs, attributes, intercept
+        self._interceptor = intercept(None)
+        self._recording, self._plan = self._interceptor.recording, self._interceptor.plan
+        self.marks: list[torch.Tensor] = []
+        first = attributes.first_phase()
+        with torch._C.DisableTorchFunction():
+            initial = {
+                variable: self._recording.real(value) if isinstance(value, torch.Tensor) else value
+                for variable, value in first.variables.items()
+            }
+        self.found = Exploration([first], [], initial, None, attributes.writer_of)  # type: ignore[arg-type]
+        self._decisions: dict[Hashable, Decision] = {}
+        self._waiting: list[tuple[Decision, bool]] = []
+        self._returns_after: dict[Source, bool] = {}
+        self._errors: list[Exception] = []
+        self._begin(0, ())
+
+    def _begin(self, phase: int, script: Sequence[tuple[Decision, bool]]) -> None:
+        self._phase, self._script = phase, script
+        self._way: list[tuple[Decision, bool]] = []
+        self._segment: Segment | None = None
+        self._passes: dict[object, list[Decision]] = {}
+        self._barrier: torch.fx.Node | None = None
+        self._frames = Frames(self._on_line, lambda error: self._interceptor.on_exception(error))
+        self._copies: Sequence[torch.Tensor] = self._inputs
+
+    def adopt(self, interceptor: Interceptor, result: object) -> None:
+        """Takes a plain first call, which made no decision and wrote to no tensor, as its own."""
+        self._interceptor, self._segment = interceptor, Segment(self._mark({}))
+        self.found.starts.append(self._segment)
+        self._finish(result)
+
+    def explore(self) -> Exploration:
+        while len(self.found.starts) < len(self.found.phases):
+            phase = len(self.found.starts)
+            self._decisions, self._errors = {}, []
+            returned = self._run(phase, ())
+            while self._waiting:
+                decision, outcome = self._waiting.pop()
+                returned |= self._run(phase, (*decision.way, (decision, outcome)))
+            if not returned:
+                raise self._errors[0] if self._errors else self._endless()
+        writes = map(self._attributes.writer_of, (path for phase in self.found.phases for path in phase.key))
+        self.found.first_write = next((line for line in writes if line.file), Source())
+        self.found.first_line = self.found.first_line if self.found.first_line.file else self.found.first_write
+        return self.found
+
+    def _endless(self) -> CaptureError:
+        source = next(reversed(self._decisions.values())).source
+        return refusal(source, "No path through this loop returns.", "Give the loop a way out.")
+
+    def _run(self, phase: int, script: Sequence[tuple[Decision, bool]]) -> bool:
+        """Whether the call returned."""
+        self._begin(phase, script)
+        interceptor = self._interceptor = self._intercept(self)
+        copies = self._copies = [tensor.clone() for tensor in self._inputs]
+        sources = self._attributes.install(self.found.phases[phase], interceptor)
+        start = self._mark({**{("input", index): x for index, x in enumerate(copies)}, **sources})
+        self.found.sources.append(start)
+        if not script:
+            self._segment = Segment(start)
+            self.found.starts.append(self._segment)
+
+        def call() -> object:
+            with self._frames.following():
+                return self._call(copies)
+
+        try:
+            with self._recording.one_call():
+                result = interceptor.call(call)
+        except _Joined:
+            self._check_writes()
+            return False
+        except Exception as error:
+            self._on_error(error)
+            return False
+        if len(self._way) < len(script):
+            raise _not_repeatable(script[len(self._way)][0].source)
+        self._attributes.on_line(None)
+        self._check_writes()
+        self._finish(result)
+        return True
+
+    def _check_writes(self) -> None:
+        self._attributes.check_writes(self._interceptor)
+        written = {i for i, x in enumerate(self._copies) if version_of(x) or version_of(self._interceptor.current(x))}
+        if written - self._plan.written_inputs:
+            self._plan.written_inputs |= written
+            raise Retrace
+
+    def _on_error(self, error: Exception) -> None:
+        interceptor = self._interceptor
+        if isinstance(error, CaptureError):
+            raise error
+        self._attributes.distrust_logs()
+        if isinstance(error, IndexError) and interceptor.last_index is not None:
+            source, index = interceptor.last_index
+            if index and failing_line(error) == source:
+                self._plan.index_limits[source] = index
+                raise Retrace
+        in_op = error is interceptor.failed_op
+        if not self._way or not raises_in_pytorch_too(error, in_op=in_op, on_a_guess=interceptor.guessed):
+            raise error
+        self._check_writes()
+        self._errors.append(error)
+        interceptor.findings.dropped_checks[failing_line(error)] = None
+
+    def _finish(self, result: object) -> None:
+        interceptor, found = self._interceptor, self.found
+        if self._way:
+            self._returns_after.setdefault(self._way[-1][0].source, self._way[-1][1])
+        if self._plan.returns_numbers:
+            result = pytree.tree_map_only((bool, int, float), torch.tensor, result)
+        structure, outputs = flatten(result, "outputs")
+        self._check_structure(structure)
+        outputs += [self._copies[index] for index in sorted(self._plan.written_inputs)]
+        phase = self._attributes.next_phase(interceptor)
+        keys = [known.key for known in found.phases]
+        if phase.key not in keys:
+            if len(keys) == MOST_PHASES:
+                raise self._growing(phase)
+            found.phases.append(phase)
+        assert self._segment is not None
+        self._segment.then = [*keys, phase.key].index(phase.key)
+        results = {("result", index): as_output(x) for index, x in enumerate(outputs)}
+        self._segment.end = self._mark(
+            interceptor.current({**results, **{v: as_tensor(x) for v, x in phase.variables.items()}})
+        )
+
+    def _check_structure(self, structure: Structure) -> None:
+        first = self.found.result = self.found.result or structure
+        if _form(first) == _form(structure):
+            return
+        if not self._plan.returns_numbers:
+            self._plan.returns_numbers = True
+            raise Retrace
+        changed = next(iter(self.found.phases[self._phase].key), "")
+        raise refusal(
+            self._way[-1][0].source if self._way else self._attributes.writer_of(changed),
+            "What the model returns has another structure on one side of this line than on the other.",
+            "Return the same tensors on every path: for one that is missing, an empty tensor or zeros.",
+        )
+
+    def _growing(self, phase: Phase) -> CaptureError:
+        before = self.found.phases[self._phase].key
+        path = next(path for path in (*phase.key, *before) if phase.key.get(path) != before.get(path))
+        name = path.rpartition("[")[0] if path.endswith("]") else path
+        return refusal(
+            self._attributes.writer_of(path),
+            f"The model keeps state in {name}, which still changes its form after {MOST_PHASES} calls.",
+            "State must keep its shape and dtype: make it a tensor of full size, and write into it.",
+        )
+
+    def _mark(self, tensors: dict[Any, torch.Tensor], symbols: int = 0) -> Mark:
+        self.marks.append(torch.ops.penlight.mark(len(self.marks), list(tensors.values())))
+        return Mark(len(self.marks) - 1, list(tensors), symbols)
+
+    def _on_line(self, frame: types.FrameType, loops: bool) -> None:
+        self._attributes.on_line(frame)
+        if loops and (names := self._plan.counters.get(frame.f_code)):
+            variables = frame.f_locals  # Python writes a trace function's changes back
+            with self._interceptor.busy():
+                for name in (name for name in names if type(variables.get(name)) in _COUNTERS):
+                    tensor = as_tensor(variables[name]).clone()
+                    self._recording.mark_varying([tensor])
+                    variables[name] = _fresh_number(tensor)
+
+    def keep(self, result: object) -> None:
+        with tracing_lines(None):
+            self._frames.keep(result)
+
+    def forget_passes(self) -> None:
+        self._frames.forget_passes(running_frames()[0])
+
+    def check_constant(self, constant: Constant) -> None:
+        """A constant from before a decision may be another on another path to that decision."""
+        if self._barrier is None or self._plan.keeps_constants:
+            return
+        if any(step.op == "call_function" and step <= self._barrier for step in constant.steps):
+            self._plan.keeps_constants = True
+            self._interceptor.interrupt(Retrace())
+
+    def _summary(self, held: object) -> tuple[dict[str, object], Summary]:
+        values = {**self._frames.values(), "held": held}
+        values |= {f"input {index}": self._copies[index] for index in sorted(self._plan.written_inputs)}
+        values |= {f"model {path}": _plain(value) for path, value in self._attributes.differences().items()}
+        in_while = any(bytecode.in_while_loop(place) for bytecode, place in map(place_of, running_frames()))
+        keeps_constants = self._plan.keeps_constants and (self._plan.unrolls or not in_while)
+        summary = Summary(values, self._interceptor, self._attributes.origin, keeps_constants)
+        if self._plan.keeps_constants:
+            self._recording.mark_varying(summary.tensors.values())
+        return values, summary
+
+    def _slots(self, decision: Decision, summary: Summary) -> dict[Hashable, torch.Tensor]:
+        slots = {decision.name(name): tensor for name, tensor in summary.tensors.items()}
+        for symbol, alias in summary.symbols.items():
+            if (number := self._recording.number(symbol)) is None:
+                raise out_of_sight(decision.source)
+            slots[decision.name(alias.name)] = as_tensor(number)
+        return slots
+
+    def decide(self, test: torch.Tensor | torch.SymBool, held: object, label: object) -> bool:
+        position, step = (self._frames.position(), label), len(self._way)
+        if step < len(self._script):
+            decision, outcome = self._script[step]
+            if decision.position != position:
+                raise _not_repeatable(decision.source)
+            is_last = step + 1 == len(self._script)
+            if is_last or self._plan.keeps_constants:
+                summary = self._summary(held)[1]
+                if is_last:
+                    self._enter(decision, outcome, summary)
+        else:
+            decision, summary = self._arrive(position, as_tensor(test), held, label)
+            # A loop that never closes shows soonest on the path that stays in it.
+            outcome = label is not None or not self._returns_after.get(decision.source, False)
+            self._waiting.append((decision, not outcome))
+            # What one side learns of a symbol, torch would apply to the ops before the decision too.
+            if decision.has_symbols:
+                self._waiting.append((decision, outcome))
+                raise _Joined
+            self._enter(decision, outcome, summary)
+        if decision.has_symbols and isinstance(test, torch.SymBool):
+            with contextlib.suppress(RuntimeError):  # a side that cannot be taken
+                torch._check(test if outcome else torch.sym_not(test))
+        self._way.append((decision, outcome))
+        self._passes.setdefault(held if label == "next" else position, []).append(decision)
+        self._barrier = self._recording.last
+        self._frames.keep(outcome)
+        return outcome
+
+    def _arrive(self, position: Hashable, test: torch.Tensor, held: object, label: object) -> tuple[Decision, Summary]:
+        values, summary = self._summary(held)
+        is_new = (position, summary.key) not in self._decisions
+        is_users = "torch" not in pytree.tree_leaves(label)
+        way, has_symbols = tuple(self._way), bool(summary.symbols)
+        fresh = Decision(current_line(), position, self._phase, way, summary.parts, has_symbols, is_users)
+        decision = self._decisions.setdefault((position, summary.key), fresh)
+        self.found.first_line = self.found.first_line if self.found.first_line.file else decision.source
+        assert self._segment is not None
+        self._segment.then = decision
+        self._segment.end = self._mark({decision.name("test"): test, **self._slots(decision, summary)})
+        if not is_new:
+            raise _Joined
+        self._widen(self._passes.get(held if label == "next" else position, []), values, summary)
+        if len(self._decisions) > MOST_DECISIONS:
+            raise refusal(
+                decision.source,
+                f"The model has more than {MOST_DECISIONS} branches on the values in tensors. Paths join only where "
+                "Python's own values agree, so a loop that grows a list or a tensor counts once for each pass.",
+                "Use torch.where for a small branch, and let a loop write into a tensor of full size.",
+            )
+        return decision, summary
+
+    def _widen(self, passes: Sequence[Decision], values: dict[str, object], summary: Summary) -> None:
+        """When a loop does not close, makes symbols of the numbers that change in it. Failing that, unrolls it."""
+        plan = self._plan
+        if plan.unrolls or len(passes) < _PASSES_BEFORE_WIDENING:
+            return
+        frames, before, widened = running_frames(), passes[-1].parts, False
+        for name, value in values.items():
+            if type(value) in _COUNTERS and ":" in name and summary.parts[name] != before.get(name):
+                level, local = name.split(":")
+                counters = plan.counters.setdefault(frames[int(level)].f_code, set())
+                widened |= local not in counters
+                counters.add(local)
+        if not widened:
+            plan.counters, plan.unrolls = {}, True
+        raise Retrace
+
+    def _enter(self, decision: Decision, outcome: bool, summary: Summary) -> None:
+        self._segment = decision.sides[outcome] = Segment(
+            self._mark(self._slots(decision, summary), len(summary.symbols))
+        )
+        # A copy, so that a write to a view does not reach back to a base that other paths lack.
+        for name, tensor in summary.tensors.items():
+            if name not in summary.shared:
+                self._interceptor.detach(tensor)
+
+
+_COUNTERS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+def as_output(value: Any) -> torch.Tensor:
+    if isinstance(value, TracedArray):
+        return value.tensor
+    return as_tensor(value) if isinstance(value, torch.Tensor | Symbolic) else torch.from_numpy(value)
+
+
+def _fresh_number(tensor: torch.Tensor) -> object:
+    """torch would give the number itself for a tensor that it has folded."""
+    return torch.empty_like(tensor).copy_(tensor).item()
+
+
+def _plain(value: object) -> object:
+    """What a container or an object holds has paths of its own."""
+    return value if isinstance(value, torch.Tensor | Symbolic | str | int | float | bytes | None) else type(value)
+
+
+def _form(structure: Structure) -> Hashable:
+    return structure.kind, repr(structure.value), *((key, _form(child)) for key, child in structure.children.items())
+
+
+def _not_repeatable(source: Source) -> CaptureError:
+    what = "Two calls with the same inputs took different ways to this line."
+    return refusal(source, what, "Keep Python's own random numbers and clocks out of the model.")
+
+
+def out_of_sight(source: Source) -> CaptureError:
+    what = "A value from before this branch is used after it, and is held where a trace cannot see it."
+    return refusal(source, what, "Keep it in a local variable, or write the branch with torch.where or torch.cond.")

@@ -1,0 +1,314 @@
+"""From the one trace that holds all the explored paths to a body that takes the right one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import fx, nn
+
+from penlight.converter.capture.paths import simplify
+from penlight.converter.capture.paths.attributes import Variable
+from penlight.converter.capture.paths.blocks import Block, Branch, Name, Place, blocks_from, fake_of, places_from
+from penlight.converter.capture.paths.explorer import Decision, Exploration, Mark, Segment, out_of_sight
+from penlight.converter.capture.paths.flow import END, Flow, Fork, Step, call_flow
+from penlight.converter.capture.program import Parts, Weight
+from penlight.converter.capture.python.plan import refusal
+from penlight.converter.capture.python.recording import data_symbols
+from penlight.converter.ir.constants import digest, storage_key
+from penlight.errors import Source
+
+aten = torch.ops.aten
+
+_PHASE = Variable("phase", torch.int32, (), True)
+
+
+class _Cutter:
+    """Cuts the trace into blocks at its marks."""
+
+    def __init__(self, graph: fx.Graph, found: Exploration) -> None:
+        marks = graph.find_nodes(op="call_function", target=torch.ops.penlight.mark.default)
+        self._marked: dict[int, Sequence[fx.Node]] = {node.args[0]: node.args[1] for node in marks}  # type: ignore[misc]
+        self._made: dict[Segment | Decision, Place] = {}
+        self._dead = self._dead_ends(found.starts)
+
+    @staticmethod
+    def _dead_ends(starts: Sequence[Segment]) -> set[Segment]:
+        """The segments from which the model can only raise."""
+        segments = list(starts)
+        for segment in segments:
+            sides = segment.then.sides.values() if isinstance(segment.then, Decision) else ()
+            segments += [side for side in sides if side not in segments]
+        alive: set[Segment] = set()
+        while more := {
+            segment
+            for segment in segments
+            if segment not in alive
+            and (
+                not alive.isdisjoint(segment.then.sides.values()) if isinstance(segment.then, Decision) else segment.end
+            )
+        }:
+            alive |= more
+        return set(segments) - alive
+
+    def slots(self, marks: Sequence[Mark]) -> set[fx.Node]:
+        return {node for mark in marks for node in self._marked[mark.number]}
+
+    def blocks(self, start: Segment) -> Block:
+        pending = [(start, self._block(start, Source()))]
+        first = pending[0][1]
+        for segment, block in pending:
+            if not isinstance(decision := segment.then, Decision):
+                continue
+            if decision not in self._made:
+                sides = [side for side in (decision.sides[True], decision.sides[False]) if side not in self._dead]
+                blocks = [self._block(side, decision.source) for side in sides]
+                pending += zip(sides, blocks, strict=True)
+                source = decision.source if decision.is_users else None
+                self._made[decision] = Branch(decision.name("test"), [*blocks], source) if blocks[1:] else blocks[0]
+            block.then = self._made[decision]
+        return first
+
+    def _block(self, segment: Segment, source: Source) -> Block:
+        assert segment.end is not None
+        slots = list(zip(self._marked[segment.start.number], segment.start.names, strict=True))
+        block = Block(dict(reversed(slots)), {}, source=source)
+        for node, name in slots:
+            block.inputs |= {user: name for user in node.users if user.target is aten.clone.default and not user.kwargs}
+        for node, name in slots[len(slots) - segment.start.symbols :]:
+            if isinstance(node.args[0], fx.Node):
+                block.symbols[name] = fake_of(node.args[0])
+        passed_on = {str(fake_of(node.args[0])): node for node, name in slots if name in block.symbols}  # type: ignore[arg-type]
+        for node, name in zip(self._marked[segment.end.number], segment.end.names, strict=True):
+            is_number = node.target is aten.scalar_tensor.default and isinstance(node.args[0], fx.Node)
+            block.outputs[name] = passed_on.get(str(fake_of(node.args[0])), node) if is_number else node  # type: ignore[arg-type]
+        if isinstance(segment.then, int):
+            block.outputs[_PHASE] = segment.then
+        return block
+
+
+def _merge_literals(graph: fx.Graph, feeds: Sequence[object]) -> None:
+    """Each call has made its own `torch.tensor([...])`, and a tied weight has several placeholders."""
+    first: dict[object, fx.Node] = {}
+    for node, feed in zip(graph.find_nodes(op="placeholder"), feeds, strict=True):
+        if isinstance(feed, Weight):
+            tensor = feed.tensor
+            is_literal = feed.name in (None, "constant") and tensor.layout == torch.strided
+            contents = (
+                tensor.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes() if is_literal else None
+            )
+            key = digest(tensor.dtype, tensor.shape, contents) if is_literal else id(tensor)
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
+
+
+def _variables(names: Collection[Name]) -> list[Variable]:
+    return sorted((name for name in names if isinstance(name, Variable)), key=str)
+
+
+def _dispatch(entries: Sequence[Block]) -> Place:
+    place: Place = entries[0]
+    for phase, entry in list(enumerate(entries))[1:]:
+        place = Branch(_PHASE, [entry, place], None, phase)
+    return place
+
+
+def join(parts: Parts, found: Exploration, written_inputs: Sequence[int], buffers: Collection[int]) -> Parts:
+    """`buffers` has the ids of the tensors that are state even if this signature never reads them."""
+    body, feeds, _, updates = parts
+    placeholders = list(body.graph.find_nodes(op="placeholder"))
+    if updates:
+        what = "The model writes to a tensor that it does not hold, and takes several paths."
+        raise refusal(found.first_line, what, "Register that tensor with register_buffer.")
+    _merge_literals(body.graph, feeds)
+    cutter = _Cutter(body.graph, found)
+    entries = [cutter.blocks(start) for start in found.starts]
+    inputs = {feed: node for node, feed in zip(placeholders, feeds, strict=True) if isinstance(feed, int)}
+    for block in entries:
+        block.inputs = {n: inputs[x[1]] if isinstance(x, tuple) else x for n, x in block.inputs.items()}
+
+    assert found.result is not None
+    count = len(list(found.result.paths()))
+    results: list[Name] = [("result", index) for index in range(count + len(written_inputs))]
+    wanted = [*results, *(variable for variable, tensor in found.initial.items() if id(tensor) in buffers)]
+    entry = Block({}, {}, _dispatch(entries))
+    used = _tidy(entry, wanted)
+    compared = {*results, *(variable for variable in found.initial if variable in used)}
+    if all(simplify.behaviour(other, compared) == simplify.behaviour(entries[0], compared) for other in entries[1:]):
+        entry = entries[0]
+        used = _tidy(entry, wanted)
+    state = _variables(used)
+    _refuse_dynamic_state(state, found)
+    _refuse_hidden_values(entry, cutter.slots(found.sources))
+    result_fakes = [_result_type(entry, name, found.first_line) for name in results]
+    simplify.merge_tails(entry)
+    while simplify.drop_idle_branches(entry):
+        state = _variables(simplify.drop_unused(entry, wanted))
+
+    graph, root = fx.Graph(), nn.Module()
+    outer: dict[Name, fx.Node] = {node: graph.node_copy(node) for node in placeholders}
+    weights = [_initial(variable, found, feeds) for variable in state]
+    fake_mode = next(fake_of(mark).fake_mode for mark in body.graph.output_node().all_input_nodes)  # type: ignore[attr-defined]
+    for index, (variable, weight) in enumerate(zip(state, weights, strict=True)):
+        outer[variable] = graph.placeholder(f"state_{index}")
+        with fake_mode:
+            outer[variable].meta["val"] = torch.empty(weight.tensor.shape, dtype=variable.dtype)
+    returned = [*results, *state]
+    while not entry.outputs and isinstance(entry.then, Block):
+        entry = entry.then
+    if entry.then is None:
+        values = outer | _copy_block(entry, graph, outer.__getitem__, body, root)
+        graph.output([values[name] for name in returned])
+    else:
+        fakes = [*result_fakes, *(fake_of(outer[variable]) for variable in state)]
+        graph.output(_call_flow(entry, graph, outer, [*inputs.values(), *state], returned, fakes, body, root, found))
+    updates = {feeds.index(index): count + place for place, index in enumerate(written_inputs)}
+    updates |= {len(feeds) + place: len(results) + place for place in range(len(state))}
+    return fx.GraphModule(root, graph), [*feeds, *weights], list(range(count)), dict(sorted(updates.items()))
+
+
+def _tidy(entry: Place, wanted: Sequence[Name]) -> set[Name]:
+    names = {name for block in blocks_from(entry) for name in block.outputs}
+    simplify.forward_copies(entry, kept={*wanted, *_variables(names)})
+    used = simplify.drop_unused(entry, wanted)
+    while simplify.drop_idle_branches(entry):
+        simplify.forward_copies(entry, kept={*wanted, *_variables(names)})
+        used = simplify.drop_unused(entry, wanted)
+    return used
+
+
+def _initial(variable: Variable, found: Exploration, feeds: Sequence[object]) -> Weight:
+    value = found.initial.get(variable)
+    if not isinstance(value, torch.Tensor):
+        value = torch.full(variable.shape, value or 0, dtype=variable.dtype)  # type: ignore[arg-type]
+    others = (feed.tensor for feed in feeds if isinstance(feed, Weight) and feed.tensor is not value)
+    is_view = storage_key(value) in map(storage_key, others)  # state is known by its memory
+    return Weight(variable.name, value.clone() if is_view else value)
+
+
+def _refuse_dynamic_state(state: Sequence[Variable], found: Exploration) -> None:
+    for variable in state:
+        if not all(isinstance(size, int) for size in variable.shape):
+            raise refusal(
+                found.writer_of(variable.path),
+                f"The model keeps state in {variable.path}, whose size is not fixed.",
+                "State must keep its shape and dtype: fix that size, or return the state and take it as an input.",
+            )
+
+
+def _refuse_hidden_values(entry: Place, sources: set[fx.Node]) -> None:
+    """A block that reaches back past its own start would see the values of the one path that was traced."""
+    for block in blocks_from(entry):
+        if not sources.isdisjoint(block.contents()[2]):
+            raise out_of_sight(block.source)
+
+
+def _result_type(entry: Place, name: Name, source: Source) -> torch.Tensor:
+    """A size is left to be found at run time, unless it is the same on every path."""
+    blocks = [block for block in blocks_from(entry) if name in block.outputs]
+    fakes: list[torch.Tensor] = [fake_of(block.outputs[name]) for block in blocks]  # type: ignore[arg-type,misc]
+    first = fakes[0]
+    for block, fake in zip(blocks, fakes, strict=True):
+        if (fake.dtype, fake.ndim) != (first.dtype, first.ndim):
+            raise refusal(
+                block.source if block.source.file else source,
+                f"The model returns a {first.dtype} with {first.ndim} axes on one path, "
+                f"and a {fake.dtype} with {fake.ndim} on another.",
+                "Return the same dtype and number of axes on every path.",
+            )
+    fake_mode = first.fake_mode  # type: ignore[attr-defined]
+
+    def size(sizes: Sequence[int | torch.SymInt]) -> int | torch.SymInt:
+        if len(set(map(str, sizes))) == 1 and not data_symbols(sizes[0]):
+            return sizes[0]
+        unknown = fake_mode.shape_env.create_unbacked_symint()
+        torch._check(unknown >= 0)
+        return unknown
+
+    with fake_mode, fake_mode.shape_env.ignore_fresh_unbacked_symbols():
+        return torch.empty([size(s) for s in zip(*(fake.shape for fake in fakes), strict=True)], dtype=first.dtype)
+
+
+def _copy_block(
+    block: Block,
+    graph: fx.Graph,
+    given: Callable[[Name], fx.Node],
+    body: object,
+    root: nn.Module,
+    numbers: dict[fx.Node, fx.Node] | None = None,
+) -> dict[Name, fx.Node | int]:
+    """Without `numbers`, those are computed again from the inputs' shapes."""
+    outside, sizes, computed = block.contents()
+    copies = {node: given(block.name_of(node)) for node in outside} | (numbers or {})
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            if (name := block.name_of(node)) is not None:
+                return given(name)
+            if node.op == "get_attr":
+                setattr(root, str(node.target), operator.attrgetter(str(node.target))(body))
+            copies[node] = graph.node_copy(node, copy)
+        return copies[node]
+
+    for node in (*sizes, *computed):
+        copy(node)
+    return {name: copy(node) if isinstance(node, fx.Node) else node for name, node in block.outputs.items()}
+
+
+def _step_module(block: Block, body: object) -> tuple[fx.GraphModule, list[Name], list[object]]:
+    graph, root, reads = fx.Graph(), nn.Module(), block.reads()
+    numbers = block.contents()[1]
+    placeholders = []
+    for index, fake in enumerate([*(fake for _, fake in reads), *map(fake_of, numbers)]):
+        placeholders.append(graph.placeholder(f"operand_{index}"))
+        placeholders[-1].meta["val"] = fake
+    by_name = dict(reversed([(name, node) for (name, _), node in zip(reads, placeholders, strict=False)]))
+    by_node = dict(zip(numbers, placeholders[len(reads) :], strict=True))
+    graph.output(list(_copy_block(block, graph, by_name.__getitem__, body, root, by_node).values()))
+    return fx.GraphModule(root, graph), [name for name, _ in reads], list(map(fake_of, numbers))
+
+
+def _call_flow(
+    entry: Place,
+    graph: fx.Graph,
+    outer: dict[Name, fx.Node],
+    always: Sequence[Name],
+    returned: Sequence[Name],
+    fakes: Sequence[object],
+    body: object,
+    root: nn.Module,
+    found: Exploration,
+) -> list[fx.Node]:
+    places = places_from(entry)
+    modules = {place: _step_module(place, body) for place in places if isinstance(place, Block)}
+    read = [*always, *(name for _, names, _ in modules.values() for name in names)]
+    read += (place.test for place in places if isinstance(place, Branch))
+    operands = [name for name in dict.fromkeys(read) if name in outer]
+    types = {name: fake_of(outer[name]) for name in operands}
+    for block in modules:
+        types |= {name: fake_of(node) for name, node in block.outputs.items() if name not in types}  # type: ignore[arg-type]
+    registers = {name: index for index, name in enumerate(types)}
+    labels: dict[Place | None, int] = {None: END, **{place: index for index, place in enumerate(places)}}
+    steps: list[Step | Fork] = []
+    bodies: list[fx.Node] = []
+    for place in places:
+        after = tuple(labels[successor] for successor in place.successors)
+        if isinstance(place, Branch):
+            steps.append(Fork(registers[place.test], place.equals, (after[0], after[1]), place.source))
+            continue
+        module, names, numbers = modules[place]
+        reads, writes = (tuple(registers[name] for name in group) for group in (names, place.outputs))
+        steps.append(Step(len(bodies), reads, tuple(numbers), writes, after[0]))
+        root.add_module(f"step_{len(bodies)}", module)
+        bodies.append(graph.get_attr(f"step_{len(bodies)}"))
+    root.add_module("flow", Flow(steps, [registers[name] for name in returned], list(types.values()), found.first_line))
+    call = graph.call_function(call_flow, (graph.get_attr("flow"), bodies, [outer[name] for name in operands]))
+    line = found.first_line
+    call.meta.update(
+        val=list(fakes), stack_trace=f'File "{line.file}", line {line.line}, in forward\n    {line.code}\n'
+    )
+    items = [graph.call_function(operator.getitem, (call, index)) for index in range(len(fakes))]
+    for item, fake in zip(items, fakes, strict=True):
+        item.meta["val"] = fake
+    return items

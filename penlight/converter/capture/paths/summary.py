@@ -1,0 +1,123 @@
+"""Sums up all that the rest of a call depends on. Paths with equal summaries go on alike, and so can be joined."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import types
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+
+import numpy as np
+import sympy
+import torch
+from torch import nn
+
+from penlight.converter.capture.mutation import has_storage
+from penlight.converter.capture.python.interception import Interceptor
+from penlight.converter.capture.python.recording import Symbolic, base_of, data_symbols
+from penlight.converter.capture.snapshot import PLAIN, Snapshot, is_process_wide
+from penlight.converter.scalars import expression_of
+
+_MOST_OBJECTS = 50_000
+_DEEPEST = 60
+
+
+class Summary:
+    """Python's values count in full. Tensors and symbolic numbers count by their types, and are passed on."""
+
+    def __init__(
+        self, values: Mapping[str, object], interceptor: Interceptor, model: Snapshot, keeps_constants: bool
+    ) -> None:
+        self._interceptor, self._recording, self._model = interceptor, interceptor.recording, model
+        self._keeps_constants = keeps_constants
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.symbols: dict[sympy.Symbol, sympy.Symbol] = {}
+        """The numbers that depend on data, with names that are the same on every path."""
+        self._seen: dict[int, tuple[str, object]] = {}
+        self.parts = {name: self._describe(name, value, 0) for name, value in values.items()}
+        self.shared: set[str] = set()
+        """The names of the tensors that share their memory with another."""
+        self.key = (*self.parts.items(), *self._views(), *map(self._facts, self.symbols))
+
+    def _views(self) -> Iterator[Hashable]:
+        groups: dict[torch.UntypedStorage, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            if has_storage(tensor):
+                groups.setdefault(tensor.untyped_storage(), []).append(name)
+        for names in (names for names in groups.values() if len(names) > 1):
+            for name in list(names):  # a write through a view is a write to its base
+                if (base := base_of(self.tensors[name])) is not None:
+                    yield self._describe(f"{name}.base", base, 0)
+                    names.append(f"{name}.base")
+                tensor = self.tensors[name]
+                yield name, names[0], str(tuple(map(self._number, (*tensor.stride(), tensor.storage_offset()))))
+            self.shared.update(names)
+
+    def _facts(self, symbol: sympy.Symbol) -> Hashable:
+        """The rest of the call may have been traced on the strength of these."""
+        facts = (fact for fact in self._recording.facts(symbol) if fact.free_symbols <= self.symbols.keys())
+        return self._recording.bounds(symbol), frozenset(str(fact.xreplace(self.symbols)) for fact in facts)
+
+    def _number(self, number: object) -> Hashable:
+        for symbol in data_symbols(number):
+            self.symbols.setdefault(symbol, sympy.Symbol(f"found{len(self.symbols)}", **symbol.assumptions0))
+        return str(expression_of(number).xreplace(self.symbols)) if isinstance(number, Symbolic) else str(number)
+
+    def _tensor(self, name: str, tensor: torch.Tensor) -> Hashable:
+        if (weight := self._recording.real(tensor)) is not None:
+            return "weight", id(weight)
+        if self._keeps_constants and (constant := self._recording.constant(tensor)) is not None:
+            return "constant", constant.identity()
+        self.tensors[name] = tensor
+        return tensor.dtype, *map(self._number, tensor.shape)
+
+    def _describe(self, name: str, value: object, depth: int) -> Hashable:
+        if isinstance(value, (*PLAIN, range)):
+            return type(value), repr(value)
+        if isinstance(value, Symbolic):
+            return type(value), self._number(value)
+        truth = None
+        if isinstance(value, torch.Tensor):
+            truth, value = self._interceptor.known_truth(value), self._interceptor.current(value)
+        elif value in self._model or isinstance(value, type | types.ModuleType | types.CodeType | enum.Enum):
+            return "known", id(vars(value) if isinstance(value, nn.Module) else value)
+        elif isinstance(value, nn.Module) and vars(value) in self._model:  # torch's proxy of a module
+            return "known", id(vars(value))
+        if id(value) in self._seen and not isinstance(value, tuple):
+            return "same as", self._seen[id(value)][0], truth
+        self._seen[id(value)] = name, value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(name, value), truth
+        if len(self._seen) > _MOST_OBJECTS or depth > _DEEPEST:
+            return object()  # equal to no other
+        parts = _parts_of(value)
+        return type(value).__name__, *((k, self._describe(f"{name}.{k}", x, depth + 1)) for k, x in parts.items())
+
+
+def _parts_of(value: object) -> Mapping[Hashable, object]:
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return dict(enumerate(value))
+    if isinstance(value, np.ndarray):
+        return {"type": f"{value.dtype}{value.shape}", "bytes": value.tobytes()}
+    if isinstance(value, types.FunctionType):
+        return {"code": value.__code__, "closure": value.__closure__, "defaults": value.__defaults__}
+    if isinstance(value, types.BuiltinMethodType):
+        return {"name": value.__name__, "self": value.__self__}
+    if is_process_wide(value):
+        return {"text": repr(value).partition(" at 0x")[0]}
+    if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+        with contextlib.suppress(TypeError):
+            return dict(enumerate(value.__reduce__()[1:]))
+    if isinstance(value, types.GeneratorType):
+        place = value.gi_frame.f_lasti if value.gi_frame else None
+        return {"place": place, "holds": () if value.gi_running else tuple(gc.get_referents(value))}
+    if isinstance(value, types.FrameType):
+        return {}
+    if hasattr(value, "__dict__") and not hasattr(value, "__slots__") and not callable(value):
+        return dict(vars(value))
+    getattr(value, "__dict__", None)  # once it has been asked for, it is among the referents
+    return dict(enumerate(gc.get_referents(value))) or {"text": repr(value).partition(" at 0x")[0]}

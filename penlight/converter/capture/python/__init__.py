@@ -1,0 +1,1 @@
+"""Lets tracing follow Python that looks at the values in tensors."""

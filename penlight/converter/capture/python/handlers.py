@@ -1,0 +1,233 @@
+"""What takes the place of torch's functions that hand values to Python, or that torch.export does not follow."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import functional
+from torch.utils import _pytree as pytree
+
+from penlight.converter.capture.locations import is_plumbing, running_frames
+from penlight.converter.capture.python import shadows
+from penlight.converter.capture.python.arrays import TracedArray
+from penlight.converter.capture.python.interception import Interceptor, handles
+from penlight.converter.capture.python.recording import data_symbols, tensors_in, untraced
+
+Function = Callable[..., Any]
+
+
+@handles(Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero)
+def truth(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    if any(type(size) is int and size != 1 for size in interceptor.current(tensor).shape):
+        return NotImplemented
+    return interceptor.truth_of(tensor)
+
+
+@handles(Tensor.item, Tensor.tolist)
+def numbers(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    func = Tensor.tolist if _is_called_by(FakeTensor.tolist) else func
+    if (value := interceptor.value_of(tensor, needed=False)) is not None:
+        with untraced():
+            return func(value)
+    tensor = interceptor.current(tensor)
+    if func is Tensor.tolist and tensor.ndim and data_symbols(tensor.shape[0]):
+        return shadows.rows_of(interceptor, tensor, lambda row: row.tolist())
+    return NotImplemented
+
+
+@handles(Tensor.dim)
+def rank(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    """A fake tensor's `tolist` tells no mode, and reads element by element. With no axes it calls `item` instead."""
+    if not _is_called_by(FakeTensor.tolist) or not (tensor := interceptor.current(tensor)).ndim:
+        return NotImplemented
+    is_whole = data_symbols(tensor.shape[0]) or interceptor.value_of(tensor, needed=False) is not None
+    return 0 if is_whole else NotImplemented
+
+
+@handles(Tensor.__int__, Tensor.__index__, Tensor.__float__)
+def python_number(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    if (value := interceptor.value_of(tensor, needed=True)) is not None:
+        with untraced():
+            return func(value)
+    if func is Tensor.__index__ and (tensor.is_floating_point() or any(size != 1 for size in tensor.shape)):
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    number = interceptor.as_python(interceptor.current(tensor).item())
+    return float(number) if func is Tensor.__float__ else int(number)
+
+
+@handles(Tensor.__len__)
+def length(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    shape = interceptor.current(tensor).shape
+    return interceptor.as_python(shape[0]) if shape and data_symbols(shape[0]) else NotImplemented
+
+
+@handles(Tensor.unbind)
+def rows(interceptor: Interceptor, func: Function, tensor: Tensor, dim: int = 0) -> Any:
+    """`for row in tensor` arrives here."""
+    tensor = interceptor.current(tensor)
+    if tensor.ndim and dim == 0 and data_symbols(tensor.shape[0]) and _is_called_by(Tensor.__iter__):
+        return shadows.rows_of(interceptor, tensor, lambda row: row)
+    return NotImplemented
+
+
+def _is_called_by(function: Function) -> bool:
+    """Whether that function of torch's made the call that is being handled."""
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None and (frame.f_code.co_name == "__torch_function__" or frame.f_globals is globals()):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is function.__code__
+
+
+@handles(Tensor.__format__)
+def text(interceptor: Interceptor, func: Function, tensor: Tensor, spec: str) -> Any:
+    return "?" if spec else NotImplemented
+
+
+@handles(torch.equal, Tensor.equal)
+def equal(interceptor: Interceptor, func: Function, a: Tensor, b: Tensor) -> Any:
+    a, b = interceptor.current((a, b))
+    if a.ndim != b.ndim or not all(
+        interceptor.branch(m == n, (a, b), ("size", axis)) if data_symbols(m == n) else m == n
+        for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True))
+    ):
+        return False
+    return _flag(interceptor, torch.eq(*interceptor.current((a, b))).all())
+
+
+@handles(torch.allclose, Tensor.allclose)
+def allclose(interceptor: Interceptor, func: Function, *args: Any, **kwargs: Any) -> Any:
+    return _flag(interceptor, interceptor.run(torch.isclose, args, kwargs).all())
+
+
+def _flag(interceptor: Interceptor, tensor: Tensor) -> Any:
+    return tensor.item() if (flag := numbers(interceptor, Tensor.item, tensor)) is NotImplemented else flag
+
+
+@handles(torch._assert, torch._assert_async)
+def assertion(interceptor: Interceptor, func: Function, condition: object, *_: object) -> Any:
+    if not isinstance(condition, Tensor):
+        return NotImplemented
+    interceptor.drop_check()
+    return None
+
+
+@handles(torch._is_all_true, Tensor._is_all_true)
+def all_true(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    """torch calls it only to check a value."""
+    interceptor.drop_check()
+    return interceptor.current(tensor).all()
+
+
+@handles(Tensor.numpy, Tensor.__array__)
+def numpy(interceptor: Interceptor, func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if (value := interceptor.value_of(tensor, needed=True)) is not None:
+        with untraced():
+            return func(value.clone(), *args, **kwargs)
+    array = TracedArray(interceptor.current(tensor), interceptor.refuse)
+    if func is Tensor.__array__:
+        array.__array__()
+    interceptor.shadow_in([f.f_globals for f in running_frames() if not is_plumbing(f.f_code.co_filename)])
+    return array
+
+
+@handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def from_data(interceptor: Interceptor, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """torch reads a list of tensors element by element, as Python numbers."""
+    like, (data, *rest) = (args[0], args[1:] or [None]) if func is Tensor.new_tensor else (None, args or [None])
+    is_nested = isinstance(data, list | tuple) and any(
+        isinstance(x, Tensor | TracedArray) for x in pytree.tree_leaves(data)
+    )
+    if not (isinstance(data, TracedArray) or is_nested):
+        return NotImplemented
+
+    def stacked(part: Any) -> Tensor:
+        if isinstance(part, list | tuple):
+            return torch.stack([x.reshape(()) if x.shape == (1,) else x for x in map(stacked, part)])
+        if isinstance(part, TracedArray | Tensor):
+            return interceptor.current(getattr(part, "tensor", part))
+        return torch.tensor(part)
+
+    tensor = stacked(data)
+    dtype = kwargs.get("dtype") or next(iter(rest), None) or (tensor if like is None else like).dtype
+    return tensor.to(dtype, copy=func is not torch.as_tensor)
+
+
+@handles(Tensor.data.__get__)  # type: ignore[attr-defined]
+def read_data(interceptor: Interceptor, func: Function, tensor: Tensor) -> Any:
+    return interceptor.current(tensor).detach()
+
+
+@handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def assign_data(interceptor: Interceptor, func: Function, tensor: Tensor, value: Tensor) -> Any:
+    interceptor.rebind(interceptor.current(tensor), interceptor.current(value).detach())
+    interceptor.assigned.add(id(tensor))
+    return None
+
+
+@handles(Tensor.__deepcopy__)
+def deep_copy(interceptor: Interceptor, func: Function, tensor: Tensor, memo: dict[int, object]) -> Any:
+    return memo.setdefault(id(tensor), interceptor.current(tensor).detach().clone())
+
+
+@handles(Tensor.__reduce_ex__)
+def shallow_copy(interceptor: Interceptor, func: Function, tensor: Tensor, protocol: int) -> Any:
+    """What `copy.copy` calls."""
+    return Tensor.detach, (tensor,)
+
+
+_TAKE_SIZES = (
+    *(getattr(Tensor, name) for name in ("view", "reshape", "expand", "repeat", "split", "narrow", "unflatten")),
+    *(getattr(Tensor, name) for name in ("chunk", "topk", "new_zeros", "new_ones", "new_empty", "new_full")),
+    *(getattr(torch, name) for name in ("reshape", "split", "narrow", "chunk", "topk", "arange", "linspace")),
+    *(getattr(torch, name) for name in ("zeros", "ones", "empty", "full", "eye", "randn", "rand")),
+    *(functional.pad, functional.interpolate, functional.adaptive_avg_pool2d, Tensor.split_with_sizes),
+)
+
+
+@handles(*_TAKE_SIZES)
+def with_sizes(interceptor: Interceptor, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Sizes that went through a tensor stay fixed if the tensor is a constant."""
+    first = 1 if args and isinstance(args[0], Tensor) and func not in (torch.arange, torch.linspace) else 0
+    first = 0 if func in (torch.zeros, torch.ones, torch.empty, torch.eye, torch.randn, torch.rand) else first
+    if not tensors_in((args[first:], kwargs)):
+        return NotImplemented
+    rest, kwargs = pytree.tree_map_only(Tensor, lambda x: _size(interceptor, x), (args[first:], kwargs))
+    return interceptor.run(func, (*args[:first], *rest), kwargs)
+
+
+def _size(interceptor: Interceptor, x: Any) -> Any:
+    if not isinstance(x, Tensor) or x.ndim or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        return x
+    return interceptor.current(x).item() if (n := numbers(interceptor, Tensor.item, x)) is NotImplemented else n
+
+
+@handles(Tensor.__getitem__, Tensor.__setitem__)
+def subscript(interceptor: Interceptor, func: Function, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Bounds of slices may be tensors, and indices may be traced arrays."""
+    items = index if isinstance(index, tuple) else (index,)
+    bounds = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop, item.step)]
+    if not any(isinstance(x, Tensor) for x in bounds) and not any(isinstance(x, TracedArray) for x in items):
+        return NotImplemented
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, slice):
+            parts = (item.start, item.stop, item.step)
+            return slice(*(_size(interceptor, x.reshape(()) if isinstance(x, Tensor) else x) for x in parts))
+        return item.tensor if isinstance(item, TracedArray) else item
+
+    return interceptor.run(func, (tensor, tuple(map(plain, items)), *value), {})
+
+
+@handles(torch._C._set_grad_enabled)
+def grad_mode(interceptor: Interceptor, func: Function, enabled: bool) -> Any:
+    """It changes no value, so the graph need not know."""
+    interceptor.grad_switches.append((interceptor.recording.last, enabled))
+    with torch._C.DisableTorchFunction():
+        func(enabled)
+    return None

@@ -1,0 +1,46 @@
+"""What one attempt at tracing has learned for the next."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass, field
+
+from penlight.errors import CaptureError, Source
+
+
+class Retrace(BaseException):
+    """The plan has changed, so tracing starts again. Not an Exception, which the model might catch."""
+
+
+@dataclass
+class Plan:
+    """Each field starts at what is cheapest, and changes only when a trace shows the need."""
+
+    explores: bool = False
+    """Whether the model is called once for each path, and not just once."""
+    reads_buffers: bool = False
+    """Whether `.item()` of a buffer gives its value. A symbol is safer, since another signature may write it."""
+    changing: set[str] = field(default_factory=set)
+    """The storage keys of tensors that were read as constants, and turned out to be written."""
+    shadowed: dict[int, dict[str, object]] = field(default_factory=dict)
+    """The globals in which `int`, `len` and the like need stand-ins."""
+    keeps_constants: bool = False
+    """Whether paths stay apart while their constant tensors differ, because Python reads one later."""
+    index_limits: dict[Source, int] = field(default_factory=dict)
+    """The length of each Python sequence that a tensor's value indexes."""
+    counters: dict[types.CodeType, set[str]] = field(default_factory=dict)
+    """Local numbers that change on each pass of a loop, and so become symbols."""
+    unrolls: bool = False
+    """Whether loops are unrolled, because what they carry has no fixed form."""
+    returns_numbers: bool = False
+    """Whether Python numbers in the result become tensors, because they differ between paths."""
+    variables: set[str] = field(default_factory=set)
+    """The paths of attributes whose tensors and numbers are variables from the first call on."""
+    written_inputs: set[int] = field(default_factory=set)
+    read_lists: set[str] = field(default_factory=set)
+    """The paths of growing lists that the model reads."""
+
+
+def refusal(source: Source, what: str, remedy: str) -> CaptureError:
+    place = f"  {source.describe_line()}\n" if source.file else ""
+    return CaptureError(f"torch.export cannot trace the model.\n{place}  {what}\n  {remedy}")
