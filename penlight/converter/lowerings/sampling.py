@@ -1,4 +1,4 @@
-"""Reading images at fractional places: `grid_sample`, and torchvision's `roi_align` and `deform_conv2d`."""
+"""Reading images at fractional places: `grid_sample`, and torchvision's `roi_align`, `roi_pool` and `deform_conv2d`."""
 
 from __future__ import annotations
 
@@ -105,6 +105,34 @@ def roi_align(x: Value, rois: Value, scale: float, height: Dim, width: Dim, rati
 
     nothing = ops.full((rois.shape[0], height, width, x.shape[1]), 0.0)
     return ops.moveaxis(loops.for_each(most_down * most_across, step, [nothing])[0], -1, 1)
+
+
+@lowers("torchvision::roi_pool")
+def roi_pool(x: Value, rois: Value, scale: float, height: Dim, width: Dim) -> list[Value | None]:
+    """The maximum over each cell's pixels. A loop runs over the largest cell, and smaller ones repeat their edge."""
+    pixels, batch = ops.flatten(ops.moveaxis(x, 1, -1), 0, -2), ops.along(ops.cast(ops.pick(rois, 1, 0), I32), 0, 3)
+    corners = [ops.along(ops.pick(rois, 1, i), 0, 3) * scale for i in range(1, 5)]
+    left, top, right, bottom = (ops.trunc(c + ops.where(c < 0, -0.5, 0.5)) for c in corners)
+
+    def cells(axis: int, first: Value, last: Value, count: Dim) -> tuple[Value, Value, Value]:
+        index, cell = (
+            ops.along(ops.arange(count, F32), axis, 3),
+            ops.maximum(last - first + 1, 1) / ops.full_like(first, count),
+        )
+        edges = (ops.floor(index * cell), ops.ceil((index + 1) * cell))
+        start, stop = (ops.cast(ops.clip(edge + first, 0, x.shape[axis + 1]), I32) for edge in edges)
+        return start, stop, ops.reduce_max(ops.pad(ops.flatten(stop - start), [(0, 1)]))
+
+    (upper, lower, most_down), (near, far, most_across) = cells(1, top, bottom, height), cells(2, left, right, width)
+
+    def step(index: Value, best: Value) -> list[Value]:
+        row = ops.maximum(ops.minimum(upper + index // most_across, lower - 1), 0)
+        column = ops.maximum(ops.minimum(near + index % most_across, far - 1), 0)
+        return [ops.maximum(best, ops.take(pixels, (batch * x.shape[2] + row) * x.shape[3] + column, 0))]
+
+    lowest = ops.full((rois.shape[0], height, width, x.shape[1]), np.finfo(np.float32).min)
+    (best,) = loops.for_each(most_down * most_across, step, [lowest])
+    return [ops.moveaxis(ops.where(ops.unsqueeze((lower > upper) & (far > near), -1), best, 0.0), -1, 1), None]
 
 
 @lowers("torchvision::deform_conv2d")
