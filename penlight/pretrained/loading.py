@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 from unittest import mock
 
 import torch
@@ -91,6 +91,6 @@ class Checkpoint:
     def model(self, model_class: type[PreTrainedModel]) -> LoadedModel:
         """In float32. Pickled weights are read by torch's weights-only loader, which runs no code."""
         options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
-        loader: Loader[tuple[PreTrainedModel, dict[str, list[str]]]] = model_class
+        loader = cast("Loader[tuple[PreTrainedModel, dict[str, list[str]]]]", model_class)
         model, found = self.load(loader, "weights", "Check its files.", **options)
         return LoadedModel(model, sorted(found["missing_keys"]), sorted(found["unexpected_keys"]))

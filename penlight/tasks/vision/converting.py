@@ -93,9 +93,17 @@ def convert_task(
 
     What is not given comes from the config of a transformers or timm model. `options` are those of `convert`.
     """
-    of_image: tuple[Any, ...] = size, labels, mean, std, colors  # which Settings checks, and brings to one form
-    of_outputs = activation, box_format, box_units, background, nms_iou, max_detections
-    given = Settings(task, *of_image, *of_outputs)
+    of_image: dict[str, Any] = {"size": size, "labels": labels, "mean": mean, "std": std, "colors": colors}
+    given = Settings(
+        task,
+        **of_image,
+        activation=activation,
+        box_format=box_format,
+        box_units=box_units,
+        background=background,
+        nms_iou=nms_iou,
+        max_detections=max_detections,
+    )
     if fixed := [name for name in _FIXED if name in options]:
         raise UsageError(f"A task fixes the file's inputs and outputs, so {fixed[0]} does not apply.")
     if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):

@@ -131,8 +131,8 @@ class QuantizedOps(TorchFunctionMode):
         name = getattr(func, "__name__", "").partition(".")[0]
         name = func.__self__.__name__ if name == "__get__" else name
         if name == "quantize_per_tensor" and "decomposed" not in str(func):
-            x, *settings = [*args, *kwargs.values()]
-            return self._on(Grid.of(*settings), Grid.of(*settings).round(x))
+            given = list(args) + list(kwargs.values())
+            return self._on(Grid.of(*given[1:]), Grid.of(*given[1:]).round(given[0]))
         if name in ("quantized_lstm", "quantized_gru"):
             return _recurrent(name.removeprefix("quantized_"), *args)
         is_quantized_op = str(func).startswith("quantized.")
