@@ -56,7 +56,13 @@ def test_each_kernel_under_each_scheme(bench, name):
 @pytest.mark.full(shard="gpu")
 @pytest.mark.parametrize("name", SMALL)
 def test_the_zoo_under_each_scheme(bench, name):
-    assert_gpu_gives_pytorchs_answers(bench, {name: zoo.build(name, SMALL)}, SCHEMES)
+    """In float32, since deep networks with random weights magnify any rounding."""
+    assert_gpu_gives_pytorchs_answers(bench, {name: zoo.build(name, SMALL)}, SCHEMES, "gpu-float32")
+
+
+@pytest.mark.slow
+def test_a_strided_shortcut_with_int8_weights(bench):
+    assert_gpu_gives_pytorchs_answers(bench, {"": kernel_cases.build(KERNELS, "strided_shortcut")}, ["dynamic_int8"])
 
 
 @pytest.mark.full(shard="torchvision")

@@ -129,6 +129,16 @@ def unfuse_activation(*operands: Value, activation: str, **attrs: Any) -> Value 
 
 
 @rule(k.conv_2d)
+def stride_by_slice(x: Value, weight: Value, bias: Value, *, stride: tuple[int, int], **attrs: Any) -> Value | None:
+    """With int8 weights, a 1x1 convolution ignores its stride."""
+    if weight.shape[1:3] != (1, 1) or stride == (1, 1) or not dims.is_static(x.shape[1:3]):
+        return None
+    for axis, step in enumerate(stride, 1):
+        x = ops.narrow(x, axis, 0, -(-x.shape[axis] // step), step)
+    return k.conv_2d(x, weight, bias, stride=(1, 1), **attrs)
+
+
+@rule(k.conv_2d)
 def split_groups(x: Value, weight: Value, bias: Value, **attrs: Any) -> Value | None:
     """Groups are computed wrongly unless their channels come in fours."""
     groups = x.shape[3] // weight.shape[3]
