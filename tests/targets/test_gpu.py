@@ -61,8 +61,9 @@ def test_the_zoo_under_each_scheme(bench, name):
 
 
 @pytest.mark.slow
-def test_a_strided_shortcut_with_int8_weights(bench):
-    assert_gpu_gives_pytorchs_answers(bench, {"": kernel_cases.build(KERNELS, "strided_shortcut")}, ["dynamic_int8"])
+@pytest.mark.parametrize("name", ["strided_shortcut", "grouped_mixer"])
+def test_a_1x1_convolution_with_int8_weights(bench, name):
+    assert_gpu_gives_pytorchs_answers(bench, {name: kernel_cases.build(KERNELS, name)}, ["dynamic_int8"])
 
 
 @pytest.mark.full(shard="torchvision")

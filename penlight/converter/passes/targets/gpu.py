@@ -140,9 +140,10 @@ def stride_by_slice(x: Value, weight: Value, bias: Value, *, stride: tuple[int, 
 
 @rule(k.conv_2d)
 def split_groups(x: Value, weight: Value, bias: Value, **attrs: Any) -> Value | None:
-    """Groups are computed wrongly unless their channels come in fours."""
+    """Groups are computed wrongly unless their channels come in fours, and always with 1x1 weights in int8."""
     groups = x.shape[3] // weight.shape[3]
-    if groups == 1 or weight.shape[3] % 4 == (weight.shape[0] // groups) % 4 == 0:
+    in_fours = weight.shape[3] % 4 == (weight.shape[0] // groups) % 4 == 0
+    if groups == 1 or (in_fours and weight.shape[1:3] != (1, 1)):
         return None
     parts = zip(ops.chunk(x, 3, groups), ops.chunk(weight, 0, groups), ops.chunk(bias, 0, groups), strict=True)
     return ops.concatenate([k.conv_2d(*part, **attrs) for part in parts], 3)
