@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 import re
 from collections.abc import Iterator
 from importlib import resources
@@ -85,8 +86,12 @@ def _faults(name: str, tensors: list[schema.TensorT]) -> Iterator[tuple[Release,
     if name == "GATHER" and type_name(tensors[0]) == "float16":
         yield _AFTER_2_14, "GATHER of float16"
     shapes = [tuple(t.shape) for t in tensors]
-    if name in ("ADD", "SUB", "MUL", "DIV") and len(shapes[-1]) > 5 and len(set(shapes)) > 1:
-        yield _AFTER_2_14, f"{name} that broadcasts over 6 axes"
+    if (
+        name in ("ADD", "SUB", "MUL", "DIV")
+        and len(shapes[-1]) > 4
+        and len({s for s in shapes if math.prod(s) > 1}) > 1
+    ):
+        yield _AFTER_2_14, f"{name} that broadcasts over more than 4 axes"
 
 
 def needs(model: schema.ModelT) -> Iterator[Need]:
@@ -156,7 +161,7 @@ def for_release(target: Target, asked: str) -> Target:
         target,
         title=title if target.name == "cpu" else f"{target.title} of {title}",
         min_runtime=asked.strip(),
-        max_rank=target.max_rank or (None if has(_AFTER_2_14) else 5),
+        max_rank=target.max_rank or (None if has(_AFTER_2_14) else 4),
         schemes=tuple(scheme for scheme in target.schemes if has(lacking.get(scheme))),
         stores=stores,
         looks_up=looks_up,

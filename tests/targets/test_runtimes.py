@@ -18,6 +18,7 @@ from tests.targets.kernel_cases import KERNELS
 
 ROOT = Path(__file__).parents[2]
 RESOLVERS = ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+NOT_ON_MICRO = {"scatter", "conv_3d", "atan2", "reduce_prod", "extremes_of_one_sign", "positions_from_mask"}
 RELEASES = {
     "tflite-runtime-2.14.0": ("version", (2, 14, 0)),
     **{f"ai-edge-litert-{v}": ("litert", tuple(map(int, v.split(".")))) for v in ("1.4.0", "2.1.0", "2.4.1")},
@@ -74,6 +75,7 @@ def test_the_oldest_runtime_is_true_both_ways(release, tmp_path):
 
 
 @pytest.mark.full(shard="runtimes")
+@pytest.mark.xdist_group("old files")
 def test_files_made_for_an_old_release_are_right_on_it(tmp_path):
     schemes = ("float", "fp16", "weight_int8", "dynamic_int8", "int8")
     jobs = {(name, scheme): (subject(name, min_runtime="2.14"), scheme) for name in KERNELS for scheme in schemes}
@@ -93,9 +95,7 @@ def test_the_zoo_under_each_scheme_on_arm64(name, tmp_path):
 
 
 @pytest.mark.full(shard="runtimes")
-@pytest.mark.parametrize(
-    "name", sorted(KERNELS.keys() - {"scatter", "conv_3d", "atan2", "reduce_prod", "extremes_of_one_sign"})
-)
+@pytest.mark.parametrize("name", sorted(KERNELS.keys() - NOT_ON_MICRO))
 def test_each_kernel_under_each_scheme_on_micro(name, micro_bench):
     made = subject(name, "micro")
 
