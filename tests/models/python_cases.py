@@ -149,6 +149,19 @@ def branch_with_a_dynamic_batch():
     return case
 
 
+def flag_read_once_and_tested_twice():
+    def forward(self, x):
+        is_large = (x > 2).any().item()
+        y = x * 2 if is_large else x
+        return y.sin() if is_large else y.cos()
+
+    return _case(forward)
+
+
+def layer_moved_to_the_inputs_device():
+    return _case(lambda self, x: self.layer.to(x.device)(x), layer=nn.Linear(4, 2), count=2)
+
+
 def constant_chosen_by_a_branch():
     def forward(self, x):
         width = torch.tensor(2) if x.sum() > 0 else torch.tensor(3)

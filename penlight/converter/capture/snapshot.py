@@ -219,7 +219,7 @@ def _replaced(path: str, value: object, replacements: Mapping[str, object]) -> o
     items = [_replaced(f"{path}[{index}]", item, replacements) for index, item in enumerate(value)]
     if all(map(operator.is_, items, value)):
         return value
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return getattr(type(value), "_make", type(value))(items)
 
 
 class Snapshot:

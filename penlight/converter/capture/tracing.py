@@ -93,7 +93,10 @@ def _follow(
                 parts = join(parts, traced.exploration, sorted(plan.written_inputs), buffers)
         except Retrace:
             continue
-        except Exception:
+        except Exception as error:
+            if "Couldn't swap" in str(error) and not plan.skips_moves:
+                plan.skips_moves = True
+                continue
             if not plan.counters:
                 raise
             plan.counters, plan.unrolls = {}, True  # the model may need its counter as a true number

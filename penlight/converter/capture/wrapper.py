@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from penlight.converter.capture.decompose import SYMBOLIC
-from penlight.converter.capture.locations import WRAPPED
+from penlight.converter.capture.locations import WRAPPED, current_line
 from penlight.converter.capture.paths.attributes import Attributes, Variable, is_kept_by_torch
 from penlight.converter.capture.paths.explorer import Exploration, Explorer, as_output
 from penlight.converter.capture.python import gradients, handlers, shadows, vision  # noqa: F401  (they fill the table of handlers)
 from penlight.converter.capture.python.interception import Findings, Interceptor
-from penlight.converter.capture.python.plan import Plan, Retrace
+from penlight.converter.capture.python.plan import Plan, Retrace, refusal
 from penlight.converter.capture.python.recording import Recording, is_traced, version_of
 from penlight.converter.capture.samples import Samples, flatten
 from penlight.converter.capture.snapshot import Snapshot, is_same
@@ -74,6 +74,13 @@ def _buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def _stay(module: nn.Module, move: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
+    """Stands in for the private method behind `module.to(...)` and `module.float()`."""
+    if any(move(tensor).dtype != tensor.dtype for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
+        raise refusal(current_line(), "This line changes the dtype of weights.", "Do that once, before converting.")
+    return module
+
+
 def _simple_updates(
     owner: nn.Module, attributes: Attributes, interceptor: Interceptor
 ) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
@@ -119,6 +126,8 @@ class FlatModel(nn.Module):
 
         def run(tensors: Sequence[torch.Tensor]) -> Sequence[object]:
             recording = Recording(weights, plan.changing)
+            for module in owner.modules() if plan.skips_moves else ():
+                vars(module)["_apply"] = functools.partial(_stay, module)  # undone with all else after the trace
             attributes = Attributes((owner, model), recording, plan, traced.touched)
             intercept = functools.partial(Interceptor, recording, plan, traced.findings, buffer_ids)
             try:

@@ -176,11 +176,13 @@ class _Lowering:
             else:
                 differing.append(key)
         pairs = [[values.get(key) for values in needed] for key in differing]
-        if all(a and b for a, b in ((x is not None, y is not None) for x, y in pairs)) and all(
-            a.node not in inner and b.node not in inner and a.type == b.type
-            for a, b in pairs  # type: ignore[union-attr]
-        ):
-            chosen = [ops.where(test, a, b) for a, b in pairs]  # type: ignore[arg-type]
+        ready = [
+            (a, b)
+            for a, b in pairs
+            if a is not None and b is not None and a.type == b.type and inner.isdisjoint((a.node, b.node))
+        ]
+        if len(ready) == len(pairs):  # neither side computes anything
+            chosen = [ops.where(test, a, b) for a, b in ready]
         else:
             chosen = ops.cond(test, *(functools.partial(_replay, regions[side], pairs, side) for side in (0, 1)))
         return _Progress(labels, merged | dict(zip(differing, chosen, strict=True)))

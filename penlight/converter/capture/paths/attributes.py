@@ -197,7 +197,7 @@ class Attributes:
         written = {id(tensor) for tensor in self.written(interceptor)}
         for variable, value in self._phase.variables.items():
             if id(self._installed.get(variable.path)) in written and value in self.origin:
-                self._touched[id(value)] = self._originals[id(value)]
+                self._touched |= {id(real): real for real in [self._originals[id(value)]] if real is not None}
         leaves = self._phase.snapshot.leaves | self._installed if written else {}
         variables = {variable.path for variable in self._phase.variables} | self._phase.aliases.keys()
         paths = {path for path, x in leaves.items() if id(x) in written and not is_kept_by_torch(path)}

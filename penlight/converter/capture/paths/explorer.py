@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch.utils import _pytree as pytree
 
@@ -300,7 +301,8 @@ class Explorer:
     def _slots(self, decision: Decision, summary: Summary) -> dict[Hashable, torch.Tensor]:
         slots = {decision.name(name): tensor for name, tensor in summary.tensors.items()}
         for symbol, alias in summary.symbols.items():
-            if (number := self._recording.number(symbol)) is None:
+            number = self._recording.number(symbol)
+            if (number := summary.flags.get(sympy.Eq(symbol, 1)) if number is None else number) is None:
                 raise out_of_sight(decision.source)
             slots[decision.name(alias.name)] = as_tensor(number)
         return slots

@@ -8,6 +8,7 @@ import gc
 import types
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import sympy
@@ -35,6 +36,8 @@ class Summary:
         self.tensors: dict[str, torch.Tensor] = {}
         self.symbols: dict[sympy.Symbol, sympy.Symbol] = {}
         """The numbers that depend on data, with names that are the same on every path."""
+        self.flags: dict[sympy.Basic, torch.SymBool] = {}
+        """torch spells what `.item()` gives for a flag as `u == 1`, and has no number for `u` itself."""
         self._seen: dict[int, tuple[str, object]] = {}
         self.parts = {name: self._describe(name, value, 0) for name, value in values.items()}
         self.shared: set[str] = set()
@@ -75,9 +78,11 @@ class Summary:
 
     def _describe(self, name: str, value: object, depth: int) -> Hashable:
         if isinstance(value, (*PLAIN, range)):
-            return type(value), repr(value)
+            return type(value).__name__, repr(value)
         if isinstance(value, Symbolic):
-            return type(value), self._number(value)
+            if isinstance(value, torch.SymBool) and isinstance(flag := expression_of(value), sympy.Eq):
+                self.flags.setdefault(flag, value)
+            return type(value).__name__, self._number(value)
         truth = None
         if isinstance(value, torch.Tensor):
             truth, value = self._interceptor.known_truth(value), self._interceptor.current(value)
@@ -96,7 +101,7 @@ class Summary:
         return type(value).__name__, *((k, self._describe(f"{name}.{k}", x, depth + 1)) for k, x in parts.items())
 
 
-def _parts_of(value: object) -> Mapping[Hashable, object]:
+def _parts_of(value: object) -> Mapping[Any, object]:
     if isinstance(value, dict):
         return dict(value.items())
     if isinstance(value, list | tuple | deque | set | frozenset):

@@ -54,7 +54,7 @@ def _refuse_custom_backward(interceptor: Interceptor, outputs: Sequence[Tensor])
         if (step := pending.pop()) is not None and step not in seen:
             seen.add(step)
             if isinstance(step, torch.autograd.function.BackwardCFunction):
-                what = f"This gradient passes through {step.name()}, whose own backward cannot be traced."
+                what = f"This gradient passes through {type(step).__name__}, whose own backward cannot be traced."
                 interceptor.refuse(what, "Write that function with plain torch ops.")
             pending += (following for following, _ in step.next_functions)
 

@@ -139,7 +139,8 @@ def numpy(interceptor: Interceptor, func: Function, tensor: Tensor, *args: Any, 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def from_data(interceptor: Interceptor, func: Function, *args: Any, **kwargs: Any) -> Any:
     """torch reads a list of tensors element by element, as Python numbers."""
-    like, (data, *rest) = (args[0], args[1:] or [None]) if func is Tensor.new_tensor else (None, args or [None])
+    like, given = (args[0], args[1:]) if func is Tensor.new_tensor else (None, args)
+    data, rest = next(iter(given), None), given[1:]
     is_nested = isinstance(data, list | tuple) and any(
         isinstance(x, Tensor | TracedArray) for x in pytree.tree_leaves(data)
     )

@@ -32,6 +32,8 @@ class Plan:
     """Local numbers that change on each pass of a loop, and so become symbols."""
     unrolls: bool = False
     """Whether loops are unrolled, because what they carry has no fixed form."""
+    skips_moves: bool = False
+    """Whether `module.to(...)` in `forward` is passed over. torch cannot swap the weights of a trace."""
     returns_numbers: bool = False
     """Whether Python numbers in the result become tensors, because they differ between paths."""
     variables: set[str] = field(default_factory=set)

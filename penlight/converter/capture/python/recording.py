@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -97,13 +97,15 @@ class Recording:
     def __init__(self, weights: Sequence[torch.Tensor], changing: set[str]) -> None:
         """`weights` are the real tensors behind the first placeholders."""
         mode = proxy_tensor.get_proxy_mode()
-        assert mode is not None
-        self.tracer = mode.tracer
+        fake_mode = torch._guards.detect_fake_mode()
+        assert mode is not None and isinstance(mode.tracer, proxy_tensor.PythonKeyTracer)
+        assert fake_mode is not None and fake_mode.shape_env is not None
+        self.tracer: proxy_tensor.PythonKeyTracer = mode.tracer
         # torch.export records only the frames that are named `forward`.
         self.tracer._record_forward_stack_traces_only = False
         self.graph: fx.Graph = self.tracer.graph
-        self.fake_mode = torch._guards.detect_fake_mode()
-        self.shape_env = self.fake_mode.shape_env
+        self.fake_mode: FakeTensorMode = fake_mode
+        self.shape_env: ShapeEnv = fake_mode.shape_env
         self._weights = dict(zip(self.graph.find_nodes(op="placeholder"), weights, strict=False))
         self._changing = changing
         self._varying: set[fx.Node] = set()
@@ -120,7 +122,7 @@ class Recording:
 
     def node_for(self, tensor: torch.Tensor) -> fx.Node:
         """A real tensor gets one."""
-        return self.node_of(tensor) or self.tracer.create_arg(tensor)
+        return self.node_of(tensor) or cast(fx.Node, self.tracer.create_arg(tensor))
 
     def tensor_of(self, node: fx.Node) -> torch.Tensor:
         """A tensor or number that stands for an earlier node."""
@@ -132,7 +134,7 @@ class Recording:
         return tensor
 
     def fake_of(self, node: fx.Node) -> torch.Tensor:
-        value = node.meta.get("val", self.weight_of(node))
+        value = cast(torch.Tensor, node.meta.get("val", self.weight_of(node)))
         return value if is_traced(value) or not isinstance(value, torch.Tensor) else self.fake_mode.from_tensor(value)
 
     def weight_of(self, node: fx.Node) -> torch.Tensor | None:
@@ -221,7 +223,7 @@ class Recording:
 
         Only this trace's own ShapeEnv is changed.
         """
-        original = self.shape_env.evaluate_sym_node
+        original: Callable[..., object] = self.shape_env.evaluate_sym_node
 
         def evaluate(node: torch.fx.experimental.sym_node.SymNode, *args: object, **kwargs: object) -> object:
             has_default = any(x is not None for x in (*args[1:], kwargs.get("fallback_value")))
@@ -230,11 +232,11 @@ class Recording:
             kind = torch.SymBool if node.is_bool() else torch.SymInt if node.is_int() else torch.SymFloat
             return ask(kind(node), lambda: original(node, *args, **kwargs))
 
-        self.shape_env.evaluate_sym_node = evaluate
+        vars(self.shape_env)["evaluate_sym_node"] = evaluate
         try:
             yield
         finally:
-            del self.shape_env.evaluate_sym_node
+            del vars(self.shape_env)["evaluate_sym_node"]
 
     def discard_failed(self, since: fx.Node) -> None:
         """Removes what an op that raised has left behind."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -175,7 +175,7 @@ def _type_like(builtin: type, make: Callable[..., Any], *also: type) -> type:
 
 
 class _ModuleLike:
-    def __init__(self, module: object, replaced: dict[str, Callable[..., Any]]) -> None:
+    def __init__(self, module: object, replaced: Mapping[str, Callable[..., Any]]) -> None:
         vars(self).update(replaced, _module=module)
 
     def __getattr__(self, name: str) -> Any:
