@@ -127,7 +127,7 @@ def equalize(network: Network, interfaces: Mapping[str, Interface], calls: Itera
                 _apply(graph, group, _gains(ordinary, _STRENGTH * trust))
     for graph, found in norms.items():
         for norm in found:
-            if 0 < (peak := peaks.get((graph, *norm.tensors), np.zeros(1))).max() < HUGE:
+            if 0 < (peak := peaks.get((graph, norm.writers[-1].outputs[0]), np.zeros(1))).max() < HUGE:
                 _smooth(graph, norm, peak)
 
 

@@ -216,6 +216,19 @@ def count_calls(s, x, a, b):
     return x + s.calls % b
 
 
+@step("state", lambda s: setattr(s, "memory", torch.zeros(CHANNELS, 1)))
+def remember_in_an_attribute(s, x, a, b):
+    s.memory = s.memory / 2 + x.tanh().sum((0, 2))[:, None] / 20
+    return x + s.memory
+
+
+@step("branch")
+def branch_on_values(s, x, a, b):
+    if x.sum() > 0.1 * a:
+        return x.tanh()
+    return x * 0.5 + 1
+
+
 @step("branch")
 def branch_by_cond(s, x, a, b):
     if not torch.compiler.is_exporting():  # torch.cond would compile its branches
