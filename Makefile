@@ -26,7 +26,7 @@ lint: $(VENV)/installed
 test-quick: $(VENV)/installed
 	$(PYTEST) -n 2 -m "not slow and not full"
 
-test: lint
+test: lint .venv-mediapipe/installed
 	$(PYTEST) -n 2 -m "not full"
 
 # A shard runs the tests that are marked full(shard="NAME"). A file in shards/ adds one that needs a setup of its own.

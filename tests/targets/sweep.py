@@ -9,10 +9,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 import penlight
+from benchmarks import zoo
 from penlight.runtime import calls
 from penlight.runtime.measure import Tolerance
 from penlight.support.isolation import Child
 from penlight.targets import runtimes, trial
+from tests.models.small_zoo import SMALL
 
 SCHEMES = ("float", "fp16", "weight_int8", "dynamic_int8", "int4", "int8", "int16x8")
 _FLOAT = Tolerance(1e-3, 1e-5)
@@ -22,8 +24,8 @@ _LABELS = {"output": "", "case": "", "expected_from": "", "actual_from": ""}
 class Subject:
     """A model for one target. It is converted once, and each scheme's file is made from the float one."""
 
-    def __init__(self, model, args, target="cpu", **options):
-        self.args = args
+    def __init__(self, model, args, target="cpu", least_cosine=0.9, **options):
+        self.args, self.least_cosine = args, least_cosine
         self.float = penlight.convert(model, args, target=target, verify=False, **options)
         with torch.no_grad():
             self.expected = [x.numpy() for x in pytree.tree_leaves(model(*args))]
@@ -50,13 +52,18 @@ class Subject:
             difference = trial.compare(expected, found, _FLOAT, known, **_LABELS)
             if not difference.ok:
                 return f"{difference.problem}: {difference.max_error:.3g} of {difference.magnitude:.3g}"
-            if known is not None and (cosine := _cosine(expected, known)) < 0.9:
+            if known is not None and (cosine := _cosine(expected, known)) < self.least_cosine:
                 return f"the cosine is {cosine:.3f} with XNNPACK already"
         return None
 
 
 def _cosine(a, b):
     return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b)))
+
+
+def from_zoo(name, target="cpu"):
+    """Runtimes are compared with XNNPACK. What a scheme does to a deep network with random weights is not judged."""
+    return Subject(*zoo.build(name, SMALL), target, least_cosine=-1)
 
 
 class Bench:

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import penlight
-from benchmarks import zoo
 from penlight.flatbuffer.reader import read_model
 from penlight.flatbuffer.soundness import read_sound_model
 from penlight.targets.accelerator import has_gpu
@@ -57,7 +56,9 @@ def test_each_kernel_under_each_scheme(bench, name):
 @pytest.mark.parametrize("name", SMALL)
 def test_the_zoo_under_each_scheme(bench, name):
     """In float32, since deep networks with random weights magnify any rounding."""
-    assert_gpu_gives_pytorchs_answers(bench, {name: zoo.build(name, SMALL)}, SCHEMES, "gpu-float32")
+    subject = sweep.from_zoo(name, "gpu")
+
+    assert [bench.fault(subject, scheme, "gpu-float32") for scheme in SCHEMES] == [None] * len(SCHEMES)
 
 
 @pytest.mark.slow

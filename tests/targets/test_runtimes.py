@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import penlight
-from benchmarks import zoo
 from penlight.flatbuffer.soundness import read_sound_model
 from penlight.inspection.targets import oldest_runtime
 from penlight.targets import runtimes
@@ -88,7 +87,7 @@ def test_files_made_for_an_old_release_are_right_on_it(tmp_path):
 @pytest.mark.full(shard="arm")
 @pytest.mark.parametrize("name", SMALL)
 def test_the_zoo_under_each_scheme_on_arm64(name, tmp_path):
-    made = sweep.Subject(*zoo.build(name, SMALL))
+    made = sweep.from_zoo(name)
     jobs = {scheme: (made, scheme) for scheme in sweep.SCHEMES}
 
     assert wrong(sweep.faults_on(ROOT / ".venv-arm/python", "AUTO", jobs, tmp_path)) == {}
