@@ -125,6 +125,22 @@ def test_a_refusal_of_torchscript_names_the_original_line_or_training_mode():
         penlight.convert(torch.jit.script(Block()), torch.randn(2, 2, 8, 8))
 
 
+def test_a_scripted_branch_on_values_converts_and_such_a_loop_is_refused():
+    def branch(x: Tensor) -> Tensor:
+        return x * 2 if x.sum() > 0 else x - 1
+
+    def loop(x: Tensor) -> Tensor:
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    edge = penlight.convert(torch.jit.script(branch), torch.ones(2))
+
+    assert [edge(torch.full([2], sign)).tolist() for sign in (1.0, -1.0)] == [[2, 2], [-2, -2]]
+    with pytest.raises(penlight.CaptureError, match=r"(?s)test_twins\.py:\d+ +while.*ends by a tensor's values"):
+        penlight.convert(torch.jit.script(loop), torch.ones(2))
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()

@@ -19,6 +19,7 @@ from penlight.converter.capture.twins.rebuilding import Model
 from penlight.converter.capture.twins.script_graph import Block, Node, read_block
 from penlight.converter.capture.twins.script_ops import Number, Value
 
+_READS = ("aten::Bool", "aten::Int", "aten::Float", "aten::item")
 _TYPES: dict[str, type | types.UnionType] = {
     "Tensor": Tensor | Number,
     "int": int | torch.SymInt,
@@ -125,8 +126,22 @@ def _run(block: Block, arguments: Sequence[Value], values: dict[int, Value]) -> 
     return [values[number] for number in block.outputs]
 
 
+def _ends_by_data(body: Block) -> bool:
+    """Whether a loop's condition is computed from the values in a tensor."""
+    needed = {body.outputs[0]}
+    for node in reversed(body.nodes):
+        if not needed.isdisjoint(node.outputs):
+            inside = [node, *(inner for block in node.blocks for inner in block.walk())]
+            if any(n.kind in _READS and [p.type for p in n.parameters] == ["Tensor"] for n in inside):
+                return True
+            needed.update(number for n in inside for number in n.inputs)
+    return False
+
+
 def _loop(body: Block, arguments: list[Value], values: dict[int, Value]) -> list[Value]:
     limit, goes_on, *carried = arguments
+    if torch.compiler.is_exporting() and _ends_by_data(body):  # to unroll it would never end
+        raise NotImplementedError("this TorchScript loop ends by a tensor's values. Convert the Python model instead")
     count = 0
     while count < limit and goes_on:
         goes_on, *carried = _run(body, [count, *carried], values)
