@@ -46,7 +46,11 @@ def changed(path, value):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("value", [REMOVED, None, "other", 7, [], ["//", 1, 0], {"a": 1}], ids=str)
+@pytest.mark.parametrize(
+    "value",
+    [REMOVED, None, "other", 7, [], ["//", 1, 0], {"a": 1}],
+    ids=lambda value: "removed" if type(value) is object else repr(value),
+)
 def test_no_change_to_the_metadata_gives_a_raw_error(value):
     for path in list(places(DOCUMENT))[1:]:
         try:
