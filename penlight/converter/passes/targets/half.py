@@ -88,9 +88,9 @@ class _ScaledNorms(Rebuilder):
             if (root := self._root(node.operands[0])) is not None:
                 scale = ops.maximum(k.reduce_max(abs(root), **node.attrs), _LEAST_SCALE)
                 return _Scaled(kernel(k.square(root / scale), **node.attrs), scale, 2)
-            if (x := known[0]) and x.power == 2:
-                scale = k.reduce_max(x.scale, **node.attrs)
-                return _Scaled(kernel(x.unit * k.square(x.scale / scale), **node.attrs), scale, 2)
+            if (part := known[0]) and part.power == 2:
+                scale = k.reduce_max(part.scale, **node.attrs)
+                return _Scaled(kernel(part.unit * k.square(part.scale / scale), **node.attrs), scale, 2)
         if len(found := [x for x in known if x]) != 1 or (x := found[0]).unit.shape != x.scale.shape:
             return None
         if kernel in _MOVES:
