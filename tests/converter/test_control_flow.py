@@ -176,6 +176,7 @@ def test_a_detector_ships_with_its_suppression(threshold):
     corners = torch.rand(12, 2)
     boxes = torch.cat([corners, corners + 0.6], 1)
     boxes[:3] = torch.tensor([[4.0, 4, 6, 5], [4, 4, 5, 5], [4, 4, 6, 5]])  # overlaps of exactly 0.5 and 1
+    boxes[3:5] = torch.tensor([[4.0, 4, 6, 4], [6, 5, 4, 4]])  # one flat, and one inside out
     edge = penlight.convert(detect, (boxes, torch.rand(12)))
 
     assert ("NON_MAX_SUPPRESSION_V4" in edge.report.op_counts) == (threshold < 1)  # no overlap exceeds 1

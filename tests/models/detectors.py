@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torchvision.models import detection, resnet18
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
@@ -42,10 +43,12 @@ def retinanet():
 
 
 def fcos():
-    model = detection.FCOS(
-        _backbone([2, 3, 4], LastLevelP6P7(64, 64)), 3, topk_candidates=20, detections_per_img=15, **SIZES
+    anchors = AnchorGenerator(((4,), (8,), (16,), (32,)), ((1.0,),) * 4)
+    head = detection.fcos.FCOSHead(64, 1, 3, num_convs=1)
+    limits = {"topk_candidates": 20, "detections_per_img": 15}
+    return _spread(
+        detection.FCOS(_backbone([1, 2, 3]), 3, anchor_generator=anchors, head=head, **limits, **SIZES), head
     )
-    return _spread(model, model.head)
 
 
 _PROPOSALS = {"rpn_pre_nms_top_n_test": 30, "rpn_post_nms_top_n_test": 20, "box_detections_per_img": 8}

@@ -107,6 +107,14 @@ def write_through_a_view_after_a_branch():
     return _case(forward)
 
 
+def two_views_of_a_layers_output_across_a_branch():
+    def forward(self, x):
+        a, b = self.layer(x[None]).chunk(2, -1)
+        return a * b if x.sum() > 0 else a - b
+
+    return _case(forward, layer=nn.Linear(4, 4))
+
+
 def branch_on_an_empty_selection():
     def forward(self, x):
         kept = x[x > 1]
@@ -193,6 +201,11 @@ def layer_chosen_by_a_value():
         return self.layers[x[0].argmax()](x) + functions[x[1].argmax().item()](x)
 
     return _case(forward, layers=_layers(4))
+
+
+def layer_named_by_a_value():
+    layers = nn.ModuleDict({f"head_{index}": nn.Linear(4, 2) for index in range(4)})
+    return _case(lambda self, x: self.layers[f"head_{x[0].argmax()}"](x), layers=layers)
 
 
 def python_branch_beside_torch_cond():
@@ -353,6 +366,26 @@ def bookkeeping_that_no_result_needs():
         return x + table(x.shape[1])
 
     return _case(forward, calls=0, last=None, seen={})
+
+
+def log_that_is_trimmed():
+    def forward(self, x):
+        self.log.append(x.mean())
+        if len(self.log) > 100:
+            self.log.pop(0)
+        return x * 2
+
+    return _case(forward, log=[])
+
+
+def result_that_waits_for_a_full_window():
+    def forward(self, x):
+        self.frames.append(x)
+        if len(self.frames) > 3:
+            self.frames.pop(0)
+        return x if len(self.frames) == 3 else -x
+
+    return _case(forward, frames=[])
 
 
 # ---- NumPy and gradients ----

@@ -150,9 +150,13 @@ def compare_last(
     spreads: dict[int, np.ndarray] = {}
 
     def compare(index: int, a: str, b: str) -> Difference:
+        info, first, second = interface.outputs[index], results[a][index], results[b][index]
+        if info.random and first.ndim == second.ndim:  # a size that is found at run time may be random too
+            fixed = tuple(slice(0 if size is None else None) for size in info.shape)
+            first, second = (first[fixed], second[fixed]) if fixed else (first, second)
         return measure(
-            results[a][index],
-            results[b][index],
+            first,
+            second,
             tolerance,
             spreads.get(index),
             random=interface.outputs[index].random,

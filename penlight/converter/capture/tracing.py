@@ -12,6 +12,7 @@ from torch import nn
 
 from penlight.converter.capture import dynamic, failures, guards
 from penlight.converter.capture.locations import WRAPPED
+from penlight.converter.capture.paths.explorer import Exploration
 from penlight.converter.capture.paths.joining import join
 from penlight.converter.capture.program import Captured, Parts, Weight, autocast_types, dissect
 from penlight.converter.capture.python.interception import Findings
@@ -22,7 +23,7 @@ from penlight.converter.capture.wrapper import FlatModel, Traced, owner_of, sign
 from penlight.converter.ir import dims
 from penlight.converter.ir.constants import storage_key
 from penlight.converter.scalars import expression_of
-from penlight.errors import CaptureError, PenlightError, Source, UsageError
+from penlight.errors import CaptureError, ConversionError, PenlightError, Source, UsageError
 
 
 def trace(model: Any, args: Sequence[Any], kwargs: dict[str, Any], shapes: Any) -> Captured:
@@ -90,22 +91,30 @@ def _follow(
             failures.refuse_reading_around_samples(program, given)
             parts, traced.autocast_types = dissect(program), autocast_types(program.graph_module)
             if traced.exploration is not None:
-                parts = join(parts, traced.exploration, sorted(plan.written_inputs), buffers)
+                parts = _join(parts, traced.exploration, plan, buffers)
         except Retrace:
             continue
         except Exception as error:
-            if "Couldn't swap" in str(error) and not plan.skips_moves:
-                plan.skips_moves = True
-                continue
-            if not plan.counters:
+            if not plan.learn_from(error):
                 raise
-            plan.counters, plan.unrolls = {}, True  # the model may need its counter as a true number
             continue
         _, feeds, _, updates = parts
         written = [*traced.touched.values(), *(f.tensor for p in updates if isinstance(f := feeds[p], Weight))]
         if not (stale := set(map(storage_key, written)) & traced.findings.constants_read.keys() - plan.changing):
             return parts, traced
         plan.changing |= stale
+
+
+def _join(parts: Parts, found: Exploration, plan: Plan, buffers: set[int]) -> Parts:
+    try:
+        return join(parts, found, plan, buffers)
+    except PenlightError:
+        raise
+    except Exception as error:
+        raise ConversionError(
+            "Penlight failed while it joined the model's paths. That is a bug of Penlight's, so please report it.\n"
+            f"  {found.first_line.describe_line()}\n  Until it is mended, use torch.cond and buffers here."
+        ) from error
 
 
 def _export(flat: FlatModel, model: Any, tensors: Sequence[torch.Tensor], shapes: Any) -> torch.export.ExportedProgram:

@@ -105,6 +105,16 @@ def repeat_by_tensor(x: Value, counts: Value, axis: int | None, *, output_size: 
     return ops.take(x, repeated_indices(each, output_size=output_size), axis)
 
 
+def _with_area(boxes: Value) -> Value:
+    """TFLite keeps a box without area again and again. Such a box overlaps nothing, so one set apart replaces it."""
+    left, top, right, bottom = (ops.narrow(boxes, 1, column, 1) for column in range(4))
+    has_area = (right > left) & ((right - left) * (bottom - top) > 0)
+    below = ops.reduce_max(ops.pad(ops.flatten(abs(bottom)), [(0, 1)])) + 1
+    place = ops.unsqueeze(ops.arange(boxes.shape[0], F32), 1)
+    apart = place * ops.constant([1.0, 0, 1, 0]) + (ops.constant([0.0, 0, 1, 0]) + below * ops.constant([0.0, 1, 0, 2]))
+    return ops.where(has_area, boxes, apart)
+
+
 @lowers("torchvision::nms")
 def nms(boxes: Value, scores: Value, threshold: Operand) -> Value:
     if boxes.shape[0] == 0:
@@ -116,5 +126,5 @@ def nms(boxes: Value, scores: Value, threshold: Operand) -> Value:
     # torchvision keeps a box whose overlap equals the threshold, and TFLite drops it.
     overlap = ops.clip(ops.as_value(threshold, F32) * (1 + 2**-23) + 1e-30, 0.0, 1.0)
     ranks = -ops.arange(order.shape[0], F32)
-    kept, count = non_max_suppression(ops.take(boxes, order, 0), ranks, overlap, ops.constant(-math.inf))
+    kept, count = non_max_suppression(_with_area(ops.take(boxes, order, 0)), ranks, overlap, ops.constant(-math.inf))
     return ops.take(order, ops.narrow(kept, 0, 0, ops.bind_size(count)), 0)

@@ -10,14 +10,16 @@ import re
 import types
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import torch
 
-from penlight.converter.capture.locations import is_plumbing, line_at
+from penlight.converter.capture.locations import is_plumbing, line_at, running_frames
+from penlight.converter.capture.python.bytecode import place_of
 from penlight.converter.capture.python.interception import Interceptor
 from penlight.converter.capture.python.plan import Plan, Retrace
 from penlight.converter.capture.python.recording import Recording, Symbolic, data_symbols, is_traced, version_of
+from penlight.converter.capture.python.shadows import Measured
 from penlight.converter.capture.snapshot import ABSENT, PLAIN, Holder, SequenceHolder, Snapshot, is_same
 from penlight.errors import Source
 
@@ -58,6 +60,11 @@ class Variable:
         return ".".join(re.findall(r"\w+", self.path))
 
 
+def length_of(log: str) -> Variable:
+    """It is never kept up. If a result needs it, the list is no mere log."""
+    return Variable(f"len({log})", torch.int64, (), True)
+
+
 @dataclass
 class Phase:
     snapshot: Snapshot
@@ -70,16 +77,16 @@ class Phase:
     """Lists that grow, and that no call is known to read."""
 
 
-class _Log:
-    """Takes the place of such a list, to prove that the call only adds to it."""
+class _Log(Measured):
+    """Takes the place of such a list, to prove that no result depends on what earlier calls put in it."""
 
-    def __init__(self, path: str, interceptor: Interceptor) -> None:
+    def __init__(self, path: str, length: int, interceptor: Interceptor) -> None:
         def on_read() -> NoReturn:
             interceptor.plan.read_lists.add(path)
             interceptor.interrupt(Retrace())
 
         self.added: list[object] = []
-        self._on_read = on_read
+        self.length, self._on_read, self._shadow = length, on_read, interceptor.shadow
 
     def append(self, item: object) -> None:
         self.added.append(item)
@@ -99,7 +106,18 @@ class _Log:
             raise AttributeError(name)
         self._on_read()
 
+    def pop(self, index: int = -1) -> None:
+        """Trimming reads nothing, if the item is thrown away."""
+        bytecode, place = place_of(running_frames()[0])
+        if index != 0 or bytecode.name(place + 1) != "POP_TOP":
+            self._on_read()
+        self.added.clear()
+
+    def popleft(self) -> None:
+        self.pop(0)
+
     def __len__(self) -> NoReturn:
+        self._shadow(["len"])
         self._on_read()
 
     def __eq__(self, other: object) -> NoReturn:
@@ -177,7 +195,7 @@ class Attributes:
         installed |= {path: constant.clone() for path, constant in phase.constants.items()}
         installed |= {path: installed[first] for path, first in phase.aliases.items()}
         for holder in (holder for holder in self.origin.holders if holder.path in phase.logs):
-            log = _Log(holder.path, interceptor)
+            log = _Log(holder.path, cast(int, installed[length_of(holder.path).path]), interceptor)
             installed |= {path: log for path, x in phase.snapshot.leaves.items() if x is holder.source}
         self.origin.restore()
         phase.snapshot.restore(installed)
@@ -223,6 +241,7 @@ class Attributes:
             now, {p: interceptor.current(x) if is_traced(x) else x for p, x in differences.items()}, interceptor
         )
         phase.logs = logs
+        phase.variables |= dict.fromkeys(map(length_of, sorted(logs)), 0)
         phase.key |= dict.fromkeys(logs, "log")
         return phase
 

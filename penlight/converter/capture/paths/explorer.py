@@ -200,7 +200,7 @@ class Explorer:
         if isinstance(error, CaptureError):
             raise error
         self._attributes.distrust_logs()
-        if isinstance(error, IndexError) and interceptor.last_index is not None:
+        if isinstance(error, LookupError | AttributeError) and interceptor.last_index is not None:
             source, index = interceptor.last_index
             if index and failing_line(error) == source:
                 self._plan.index_limits[source] = index

@@ -9,12 +9,12 @@ import torch
 from torch import fx, nn
 
 from penlight.converter.capture.paths import simplify
-from penlight.converter.capture.paths.attributes import Variable
+from penlight.converter.capture.paths.attributes import Variable, length_of
 from penlight.converter.capture.paths.blocks import Block, Branch, Name, Place, blocks_from, fake_of, places_from
 from penlight.converter.capture.paths.explorer import Decision, Exploration, Mark, Segment, out_of_sight
 from penlight.converter.capture.paths.flow import END, Flow, Fork, Step, call_flow
 from penlight.converter.capture.program import Parts, Weight
-from penlight.converter.capture.python.plan import refusal
+from penlight.converter.capture.python.plan import Plan, Retrace, refusal
 from penlight.converter.capture.python.recording import data_symbols
 from penlight.converter.ir.constants import digest, storage_key
 from penlight.errors import Source
@@ -114,9 +114,9 @@ def _dispatch(entries: Sequence[Block]) -> Place:
     return place
 
 
-def join(parts: Parts, found: Exploration, written_inputs: Sequence[int], buffers: Collection[int]) -> Parts:
+def join(parts: Parts, found: Exploration, plan: Plan, buffers: Collection[int]) -> Parts:
     """`buffers` has the ids of the tensors that are state even if this signature never reads them."""
-    body, feeds, _, updates = parts
+    (body, feeds, _, updates), written_inputs = parts, sorted(plan.written_inputs)
     placeholders = list(body.graph.find_nodes(op="placeholder"))
     if updates:
         what = "The model writes to a tensor that it does not hold, and takes several paths."
@@ -139,8 +139,15 @@ def join(parts: Parts, found: Exploration, written_inputs: Sequence[int], buffer
         entry = entries[0]
         used = _tidy(entry, wanted)
     state = _variables(used)
+    logs = {log for phase in found.phases for log in phase.logs}
+    if measured := {
+        log for log in logs if length_of(log) in state or _sees_hidden_values(entry, cutter.slots(found.sources))
+    }:
+        plan.read_lists |= measured
+        raise Retrace
     _refuse_dynamic_state(state, found)
-    _refuse_hidden_values(entry, cutter.slots(found.sources))
+    if (hidden := _sees_hidden_values(entry, cutter.slots(found.sources))) is not None:
+        raise out_of_sight(hidden.source)
     result_fakes = [_result_type(entry, name, found.first_line) for name in results]
     simplify.merge_tails(entry)
     while simplify.drop_idle_branches(entry):
@@ -197,11 +204,9 @@ def _refuse_dynamic_state(state: Sequence[Variable], found: Exploration) -> None
             )
 
 
-def _refuse_hidden_values(entry: Place, sources: set[fx.Node]) -> None:
+def _sees_hidden_values(entry: Place, sources: set[fx.Node]) -> Block | None:
     """A block that reaches back past its own start would see the values of the one path that was traced."""
-    for block in blocks_from(entry):
-        if not sources.isdisjoint(block.contents()[2]):
-            raise out_of_sight(block.source)
+    return next((block for block in blocks_from(entry) if not sources.isdisjoint(block.contents()[2])), None)
 
 
 def _result_type(entry: Place, name: Name, source: Source) -> torch.Tensor:

@@ -51,7 +51,8 @@ class Summary:
                 groups.setdefault(tensor.untyped_storage(), []).append(name)
         for names in (names for names in groups.values() if len(names) > 1):
             for name in list(names):  # a write through a view is a write to its base
-                if (base := base_of(self.tensors[name])) is not None:
+                base = base_of(self.tensors[name])
+                if base is not None and self._recording.node_of(base) is not None:  # not one made inside an op
                     yield self._describe(f"{name}.base", base, 0)
                     names.append(f"{name}.base")
                 tensor = self.tensors[name]

@@ -86,6 +86,9 @@ def _is_called_by(function: Function) -> bool:
 
 @handles(Tensor.__format__)
 def text(interceptor: Interceptor, func: Function, tensor: Tensor, spec: str) -> Any:
+    if interceptor.plan.spells_numbers and tensor.ndim == 0 and not tensor.is_floating_point():
+        number = numbers(interceptor, Tensor.item, tensor)
+        return format(interceptor.as_index(tensor) if number is NotImplemented else number, spec)
     return "?" if spec else NotImplemented
 
 

@@ -204,6 +204,10 @@ class Interceptor(TorchFunctionMode):
             if now_args and _writes_to_real(func, now_args[0]):  # with no fake operand, torch would really write
                 torch.autograd.graph.increment_version(now_args[0])
                 now_args = (self.recording.tensor_of(self.recording.node_for(now_args[0])), *now_args[1:])
+            for operand in filter(is_traced, tensors_in((now_args, now_kwargs)) if self.plan.checks_operands else ()):
+                if self.recording.node_of(operand) is None:
+                    what = "This line uses a tensor that was made in a way that torch.export does not record."
+                    self.refuse(what, "Make that tensor with plain torch ops.")
             since = self.recording.last
             try:
                 result = func(*now_args, **now_kwargs)
@@ -361,6 +365,10 @@ class Interceptor(TorchFunctionMode):
             "This line needs a Python number that depends on the values in a tensor.",
             "Keep the number in a tensor, and use torch's functions on it.",
         )
+
+    def as_index(self, tensor: torch.Tensor) -> int:
+        source = current_line()
+        return self._index(self.current(tensor).item(), source, self.plan.index_limits.get(source))
 
     def _index(self, number: Any, source: Source, length: int | None) -> int:
         """Where the length is unknown, the first index that raises shows it."""

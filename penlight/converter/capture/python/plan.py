@@ -34,6 +34,10 @@ class Plan:
     """Whether loops are unrolled, because what they carry has no fixed form."""
     skips_moves: bool = False
     """Whether `module.to(...)` in `forward` is passed over. torch cannot swap the weights of a trace."""
+    spells_numbers: bool = False
+    """Whether an integer tensor in an f-string is a path for each value, because the text names a layer."""
+    checks_operands: bool = False
+    """Whether each op's operands are checked, to find the line that uses a tensor which torch has not recorded."""
     returns_numbers: bool = False
     """Whether Python numbers in the result become tensors, because they differ between paths."""
     variables: set[str] = field(default_factory=set)
@@ -41,6 +45,20 @@ class Plan:
     written_inputs: set[int] = field(default_factory=set)
     read_lists: set[str] = field(default_factory=set)
     """The paths of growing lists that the model reads."""
+
+    def learn_from(self, error: Exception) -> bool:
+        """Whether another attempt may get further."""
+        if "Couldn't swap" in str(error) and not self.skips_moves:
+            self.skips_moves = True
+        elif isinstance(error, KeyError | AttributeError) and "FakeTensor(" in str(error) and not self.spells_numbers:
+            self.spells_numbers = True
+        elif "We found a fake tensor" in str(error) and not self.checks_operands:
+            self.checks_operands = True
+        elif self.counters:  # the model may need its counter as a true number
+            self.counters, self.unrolls = {}, True
+        else:
+            return False
+        return True
 
 
 def refusal(source: Source, what: str, remedy: str) -> CaptureError:

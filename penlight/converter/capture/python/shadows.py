@@ -44,7 +44,17 @@ _MATH = (
 )
 
 
-class Lazy:
+class Measured:
+    """Something whose length is a symbol, which the stand-in for `len` gives."""
+
+    length: int
+    """A SymInt, which torch's annotations call an int."""
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+
+class Lazy(Measured):
     """A sequence whose length depends on data. A `for` over it becomes a loop in the file."""
 
     def __init__(self, interceptor: Interceptor, length: Any, item: Callable[[torch.Tensor], object]) -> None:
@@ -58,9 +68,6 @@ class Lazy:
 
     def __getitem__(self, index: int) -> object:
         return self.item(torch.scalar_tensor(index if index >= 0 else self.length + index, dtype=torch.int64))
-
-    def __bool__(self) -> bool:
-        return bool(self.length > 0)
 
     def __contains__(self, value: object) -> bool:
         return any(item == value for item in self)
@@ -126,7 +133,7 @@ def _float(x: Any = 0.0) -> Any:
 
 
 def _len(x: Any) -> Any:
-    if isinstance(x, Lazy):
+    if isinstance(x, Measured):
         return x.length
     return x.shape[0] if isinstance(x, torch.Tensor | TracedArray) and x.ndim and data_symbols(x.shape[0]) else len(x)
 

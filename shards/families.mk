@@ -1,0 +1,2 @@
+# Small models of transformers whose Python looks at values or keeps state.
+SHARDS += families
