@@ -60,6 +60,10 @@ def _image(kind, size=32, **settings):
     return lambda: (First(_model(kind, **settings), "pixel_values"), lambda: (torch.randn(1, 3, size, size),))
 
 
+def _codec(kind, **settings):
+    return lambda: (First(_model(kind, **settings), "input_values"), lambda: (torch.randn(1, 1, 64),))
+
+
 FAMILIES = {
     "qwen3_moe": _text(
         "qwen3_moe", **DECODER, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, head_dim=8
@@ -73,6 +77,7 @@ FAMILIES = {
     "llama_dynamic_rope": _text(
         "llama", **DECODER, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     ),
+    "big_bird": _text("big_bird", **TEXT, block_size=2, num_random_blocks=1),
     "esm": _text("esm", **TEXT, position_embedding_type="rotary", pad_token_id=1, mask_token_id=2),
     "ibert": _text("ibert", **TEXT),
     "xlm": _text("xlm", vocab_size=50, emb_dim=16, n_layers=1, n_heads=2),
@@ -88,6 +93,20 @@ FAMILIES = {
         d_inner=24,
         architectures=["FunnelModel"],
     ),
+    "switch_transformers": _translation(
+        "switch_transformers",
+        vocab_size=50,
+        d_model=16,
+        d_kv=8,
+        d_ff=24,
+        num_layers=1,
+        num_decoder_layers=1,
+        num_heads=2,
+        num_experts=3,
+        num_sparse_encoder_layers=1,
+        num_sparse_decoder_layers=1,
+        use_cache=False,
+    ),
     "prophetnet": _translation(
         "prophetnet",
         vocab_size=50,
@@ -102,6 +121,16 @@ FAMILIES = {
     ),
     "wav2vec2_conformer": _sound("wav2vec2-conformer", **SPEECH, position_embeddings_type="rotary"),
     "wavlm": _sound("wavlm", **SPEECH),
+    "sew_d": _sound("sew-d", **SPEECH),
+    "encodec": _codec(
+        "encodec",
+        hidden_size=8,
+        num_filters=4,
+        upsampling_ratios=[2, 2],
+        codebook_size=16,
+        target_bandwidths=[48.0],
+        num_lstm_layers=1,
+    ),
     "vitdet": _image(
         "vitdet", **TEXT, image_size=32, pretrain_image_size=32, patch_size=8, use_relative_position_embeddings=True
     ),

@@ -202,6 +202,8 @@ def with_sizes(interceptor: Interceptor, func: Function, *args: Any, **kwargs: A
     if not tensors_in((args[first:], kwargs)):
         return NotImplemented
     rest, kwargs = pytree.tree_map_only(Tensor, lambda x: _size(interceptor, x), (args[first:], kwargs))
+    if func is functional.pad and any(map(data_symbols, pytree.tree_leaves((rest, kwargs)))):
+        interceptor.read_buffers()  # layers keep their kernel sizes in buffers, and symbols for those pile up
     return interceptor.run(func, (*args[:first], *rest), kwargs)
 
 
