@@ -223,6 +223,10 @@ class Report:
     not_checked_on: dict[str, str] = field(default_factory=dict)
     """Those that the file is for and that did not, each with the reason."""
 
+    def place_rows(self) -> Iterator[tuple[str, str]]:
+        for label, places in (("checked on", self.checked_on), ("not checked on", self.not_checked_on)):
+            yield from (("" if i else label, f"{place}: {detail}") for i, (place, detail) in enumerate(places.items()))
+
     def __str__(self) -> str:
         rows = [("size", _size(self.size_bytes)), ("ops", f"{sum(self.op_counts.values())}: {_counts(self.op_counts)}")]
         label = "float parity" if self.quantization else "parity"
@@ -233,8 +237,7 @@ class Report:
             rows.append((label, f"{'ok' if self.parity.ok else 'FAILED'}: {worst}"))
         if self.quantization:
             rows += self.quantization.rows()
-        for label, places in (("checked on", self.checked_on), ("not checked on", self.not_checked_on)):
-            rows += [("" if i else label, f"{place}: {detail}") for i, (place, detail) in enumerate(places.items())]
+        rows += self.place_rows()
         if self.timings:
             rows.append(("time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in self.timings.items())))
         return table(rows + [("note", note) for note in self.notes])

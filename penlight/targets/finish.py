@@ -65,7 +65,7 @@ def check(edge: EdgeModel, target: Target, trial: Callable[[], Trial] | None) ->
     """Runs the file on its target if there is a trial, and says in the report where it ran and where it did not."""
     report = edge.report
     if report.parity is not None or (report.quantization is not None and report.quantization.outputs):
-        report.checked_on[f"this {platform.machine()} CPU, with XNNPACK"] = "as above"
+        report.checked_on[f"this {platform.machine()} CPU with XNNPACK"] = "as above"
     if trial is None:
         report.not_checked_on[target.title] = "verify=False"
     elif target.check is not None:

@@ -177,9 +177,11 @@ def _outcome(edge: EdgeModel, written: dict[str, Any], seconds: float) -> Outcom
         data["quantization"] |= {"latency_ms": quantized.latency_ms, "float_latency_ms": quantized.float_latency_ms}
         data["quantization"]["trials"] = [dataclasses.asdict(trial) for trial in quantized.trials]
         rows += quantized.rows()
-    for label, places in (("checked on", report.checked_on), ("not checked on", report.not_checked_on)):
-        data[label.replace(" ", "_")] = places
-        rows += [(label, f"{place}: {detail}") for place, detail in places.items()]
+    data |= {"checked_on": report.checked_on, "not_checked_on": report.not_checked_on}
+    if len(report.checked_on) == len(report.not_checked_on) == 1 and not report.quantization:
+        rows[-1] = rows[-1][0], f"{rows[-1][1]}, on {min(report.checked_on)} but not on {min(report.not_checked_on)}"
+    else:
+        rows += report.place_rows()
     data |= {"seconds": {**report.timings, "total": seconds}, "notes": report.notes}
     return Outcome(data, [table([*rows, ("time", f"{seconds:.1f} s"), *(("note", note) for note in report.notes)])])
 
