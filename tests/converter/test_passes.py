@@ -17,7 +17,7 @@ from penlight.converter import kernels as k
 from penlight.converter import ops
 from penlight.converter.ir import builder, dims
 from penlight.converter.ir.constants import Constant
-from penlight.converter.ir.dtypes import F32, I32
+from penlight.converter.ir.dtypes import F32, I32, I64
 from penlight.converter.ir.graph import TensorType
 from penlight.converter.passes import (
     activations,
@@ -30,7 +30,7 @@ from penlight.converter.passes import (
     spelling,
 )
 from penlight.converter.passes.rewrite import prune
-from penlight.converter.passes.targets import delegates, gpu
+from penlight.converter.passes.targets import classic_gpu, delegates, gpu
 from penlight.support.quiet import import_quietly
 from penlight.targets import target_named
 from tests.support import assert_close
@@ -185,13 +185,30 @@ PATTERNS = {
     "slice_as_gather": lambda w, x: k.dynamic_slice(
         ops.pick(ops.pick(x, 0, 0), 0, 0), ops.narrow(ops.flatten(places(x)), 0, 0, 2), size=(2, 3)
     ),
+    "fold_constants": lambda w, x: x + k.conv_2d(w(1, 5, 6, 3), w(4, 1, 1, 3), w(4), **VALID),
+    "tell_operands_apart": lambda w, x: k.batch_matmul(x, x, adj_y=True),
+    "reverse_by_gather": lambda w, x: ops.flip(x, [2]),
+    "fill_padding_for_largest": lambda w, x: k.arg_max(ops.narrow(x, 3, 0, 3), axis=3),
+    "divide_by_product": lambda w, x: x / (abs(w(6, 4)) + 1),
+    "count_in_floats": lambda w, x: ops.cumsum(ops.cast(x > 0, I32), 1),
+    "skip_int64": lambda w, x: ops.cast(ops.cumsum(ops.cast(places(x), I64), 1), F32),
+    "update_on_four_axes": lambda w, x: k.dynamic_update_slice(
+        w(9, 7), ops.pick(ops.pick(x, 0, 0), 0, 0), ops.narrow(ops.flatten(places(x)), 0, 0, 2) % 3
+    ),
+    "stride_by_slice": lambda w, x: k.conv_2d(x, w(6, 1, 1, 4), w(6), **{**VALID, "stride": (2, 3)}),
+    "ceiling_by_floor": lambda w, x: k.ceil(x * 3),
+    "round_by_floor": lambda w, x: k.round_even(k.floor(x * 8) * 0.25),
+    "negate_in_floats": lambda w, x: k.logical_not(k.logical_and(x > 0, x < 1)),
+    "either_in_floats": lambda w, x: k.logical_or(x < 0, x > 1),
+    "logical_reduction_in_floats": lambda w, x: [k.reduce_any(x > 1, axes=(3,)), k.reduce_all(x > -1, axes=(3,))],
+    "slice_on_four_axes": lambda w, x: ops.narrow(k.softmax(ops.flatten(x, 1)), 1, 3, 5, 2),
     "lift_pointwise": lambda w, x: [ops.flatten(x, 0, 1) * w(6, 1), ops.narrow(x, 0, 0, 1) + w(2, 1, 6, 1)],
     "lift_along_axes": lambda w, x: ops.cumsum(ops.pad(ops.flatten(x, 1), [(1, 2)]), 1),
 }
 
 RULE_SETS = [
     rules
-    for module in (activations, algebra, delegates, fusion, gpu, movement, products, spelling)
+    for module in (activations, algebra, classic_gpu, delegates, fusion, gpu, movement, products, spelling)
     for rules in vars(module).values()
     if isinstance(rules, type(algebra.RULES))
 ]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import sympy
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, uninteresting_files
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -53,6 +55,19 @@ def data_symbols(value: object) -> list[sympy.Symbol]:
     """The symbols for numbers found at run time in a tensor's sizes or in a number, in the order of their making."""
     numbers = [n for n in (value.shape if isinstance(value, torch.Tensor) else [value]) if isinstance(n, SYMBOLIC)]
     return sorted(free_unbacked_symbols(numbers), key=lambda symbol: (len(symbol.name), symbol.name))
+
+
+def _credit_the_caller(guards: Sequence[Any]) -> None:
+    """torch records the innermost frame that is not its own as a guard's origin, and here that is ours."""
+    for place in (guard.sloc.framework_loc for guard in guards):
+        if getattr(place, "filename", None) == __file__:
+            hidden = {__file__, *uninteresting_files()}
+            frame, line = next(
+                found
+                for found in traceback.walk_stack(inspect.currentframe())
+                if found[0].f_code.co_filename not in hidden
+            )
+            place.filename, place.lineno, place.name = frame.f_code.co_filename, line, frame.f_code.co_name
 
 
 class Constant(NamedTuple):
@@ -228,7 +243,10 @@ class Recording:
         def evaluate(node: torch.fx.experimental.sym_node.SymNode, *args: object, **kwargs: object) -> object:
             has_default = any(x is not None for x in (*args[1:], kwargs.get("fallback_value")))
             if has_default or not free_unbacked_symbols(node.expr):
-                return original(node, *args, **kwargs)
+                known = len(self.shape_env.guards)
+                answer = original(node, *args, **kwargs)
+                _credit_the_caller(self.shape_env.guards[known:])
+                return answer
             kind = torch.SymBool if node.is_bool() else torch.SymInt if node.is_int() else torch.SymFloat
             return ask(kind(node), lambda: original(node, *args, **kwargs))
 
