@@ -11,6 +11,7 @@ from tests.opinfo.sweep import Sweep
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 RESULTS = Path(__file__).parents[2] / "out" / "opinfo"
+GROUPS = 12
 SWEEPS = {
     Sweep("static", "float32", 12): "opinfo",
     Sweep("tensorflow", "float32", 1): "opinfo",
@@ -44,6 +45,8 @@ def coverage():
     ]
     for sweep in SWEEPS:
         groups = [json.loads(path.read_text()) for path in RESULTS.glob(f"{sweep.kind}-{sweep.dtype}-*.json")]
+        if len(groups) < GROUPS:  # it was not run, or not to its end
+            continue
         counts = collections.Counter(
             status for group in groups for status, _ in group.values() if status != harness.STATIC
         )

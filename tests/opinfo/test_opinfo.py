@@ -7,9 +7,8 @@ import zlib
 import pytest
 
 from tests.opinfo import document, gaps, harness, samples
+from tests.opinfo.document import GROUPS
 from tests.opinfo.sweep import Sweep
-
-GROUPS = 12
 
 
 class Refused(Exception):
