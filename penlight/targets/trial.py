@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from penlight.errors import Source
+from penlight.flatbuffer.names import text
+from penlight.flatbuffer.reader import read_model
 from penlight.runtime import calls
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import EdgeModel
@@ -21,6 +23,27 @@ ROUNDING = 0.02
 """What float16, or another kernel's rounding of integers, may cost, as a share of an output's magnitude."""
 _LOSS_MARGIN = 2
 """On its target, a quantized file may lose this many times what it loses on this CPU."""
+_NOISE_MARGIN = 3
+"""One sample shows that loss only roughly. So a quantized file is refused only at this many times the allowance."""
+
+
+def _steps(edge: EdgeModel) -> dict[str, float]:
+    """The scale of the integers that each output is made from, by the output's name."""
+    model, found = read_model(edge.executable.storage.content), {}
+    for entry in model.signatureDefs or ():
+        graph = model.subgraphs[entry.subgraphIndex]
+        sources = {
+            int(op.outputs[0]): op.inputs[0] for op in graph.operators or () if len(op.inputs) == len(op.outputs) == 1
+        }
+        for end in entry.outputs or ():
+            tables = [
+                graph.tensors[index].quantization
+                for index in (end.tensorIndex, sources.get(end.tensorIndex, end.tensorIndex))
+            ]
+            found[text(end.name)] = max(
+                (float(max(t.scale)) for t in tables if t and t.scale is not None and len(t.scale)), default=0.0
+            )
+    return found
 
 
 def answers(edge: EdgeModel, signature: str, inputs: Arrays) -> Arrays:
@@ -31,7 +54,12 @@ def answers(edge: EdgeModel, signature: str, inputs: Arrays) -> Arrays:
 
 
 def compare(
-    expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance, on_cpu: np.ndarray | None = None, **labels: Any
+    expected: np.ndarray,
+    actual: np.ndarray,
+    tolerance: Tolerance,
+    on_cpu: np.ndarray | None = None,
+    margin: float = 1,
+    **labels: Any,
 ) -> Difference:
     """With `on_cpu`, the same file's answer here, the runtime is taken to round in a way of its own."""
     if on_cpu is None:
@@ -41,7 +69,7 @@ def compare(
     loss = measure(expected, on_cpu, tolerance, **labels)
     allowed = tolerance.atol + max(ROUNDING, tolerance.rtol) * loss.magnitude + _LOSS_MARGIN * loss.max_error
     masks = (np.abs(expected) >= 1e30) & (np.sign(expected) * actual >= 1e4)  # as large as float16 gets
-    return measure(expected, np.where(masks, expected, actual), Tolerance(0, allowed), **labels)
+    return measure(expected, np.where(masks, expected, actual), Tolerance(0, margin * allowed), **labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,14 +97,16 @@ class Trial:
     def _differences(self, there: EdgeModel, runtime: str, rounds: bool) -> Iterator[Difference]:
         reference, here = (runtimes.on_runtime(edge, "cpu") for edge in (self.float_edge, self.edge))
         labels = {"case": "samples", "expected_from": "the float file", "actual_from": runtimes.TITLES[runtime]}
+        steps, margin = (_steps(self.edge), _NOISE_MARGIN) if self.quantized else ({}, 1)
         for signature, inputs in self.inputs.items():
             expected, actual = answers(reference, signature, inputs), answers(there, signature, inputs)
             on_cpu = answers(here, signature, inputs) if self.quantized else expected
             for info in self.edge.executable.interface(signature).outputs:
                 if not info.random:
                     known = on_cpu[info.name] if rounds else None
+                    tolerance = Tolerance(self.tolerance.rtol, self.tolerance.atol + steps.get(info.name, 0))
                     yield compare(
-                        expected[info.name], actual[info.name], self.tolerance, known, output=info.name, **labels
+                        expected[info.name], actual[info.name], tolerance, known, margin, output=info.name, **labels
                     )
 
 

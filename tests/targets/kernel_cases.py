@@ -137,6 +137,7 @@ KERNELS = {name: lambda function=function: _between_layers(function) for name, f
         torch.rand(1, 5, 6) + 0.5,
         head=nn.Linear(6, 4),
     ),
+    "transposed_operands": lambda: _of(lambda a, b: (a @ b.mT, a.mT @ b), *torch.randn(2, 1, 3, 5, 6)),
     "convolution_of_a_constant": _convolution_of_a_constant,
     "rank_six_broadcast": lambda: _of(torch.mul, torch.randn(2, 1, 3, 1, 2, 1), torch.randn(1, 3, 1, 2, 1, 4)),
     "top_k": lambda: _of(lambda x, head: head(x).topk(3).values, torch.randn(2, 32), head=nn.Linear(32, 16)),

@@ -26,7 +26,7 @@ REFUSED = {
 }
 ONCE_WRONG = [
     *("gram_matrix", "nan_to_num", "camera_normalization", "logarithm_into_reductions", "convolution_of_a_constant"),
-    *("positions_from_mask", "arg_max", "update_slice", "rounding"),
+    *("transposed_operands", "positions_from_mask", "arg_max", "update_slice", "rounding"),
 ]
 
 
@@ -139,7 +139,7 @@ def test_a_scheme_that_the_gpu_lacks_is_refused_before_any_work(recipe):
         penlight.convert(lambda x: 1 / 0, torch.randn(1), target="gpu", quantize=recipe, calibration=[])
 
 
-@pytest.mark.parametrize("name", ["batch_matmul", "rounding", "comparisons"])
+@pytest.mark.parametrize("name", ["transposed_operands", "rounding", "comparisons"])
 def test_files_keep_to_the_classic_delegate_too(name):
     case = kernel_cases.build(KERNELS, name)
 
