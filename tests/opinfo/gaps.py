@@ -41,6 +41,7 @@ GAPS = [
         "combinations corrcoef cov linalg.lstsq linalg.lstsq.grad_oriented nn.functional.ctc_loss",
         "torch's own definition reads a tensor's values while it is traced.",
     ),
+    Gap("nn.functional.one_hot", "Without `num_classes`, torch's tracer needs the largest index.", INTEGERS),
     Gap("narrow tensor_split", "With places in a tensor, torch's tracer needs their values."),
     Gap("nn.functional.gaussian_nll_loss", "It checks the values of its variance in Python."),
     Gap(

@@ -50,7 +50,10 @@ def counterexample(
     else:
         generator = np.random.default_rng(0)
         columns = [generator.choice(axis, _GRID_POINTS) for axis in axes]
-    points = dict(zip(names, columns, strict=True))
+    beyond_int64 = re.search(r"\d{19}", str([condition, relevant]))  # as from a slice that is open at its end
+    points = {
+        name: column.astype(float) if beyond_int64 else column for name, column in zip(names, columns, strict=True)
+    }
     with np.errstate(all="ignore"):
         breaks = np.logical_not(formula.evaluate(condition, points, _ON_ARRAYS))
         for other in relevant:
