@@ -36,13 +36,12 @@ GAPS = [
     Gap("nn.functional.pdist", "It needs a fixed number of points.", kind="dynamic"),
     Gap("_chunk_cat", "torch's tracer narrows the sizes to those that need the sample's padding.", kind="dynamic"),
     Gap("unique", "With `dim`, the other axes need fixed sizes.", kind="dynamic"),
-    Gap("allclose equal", "They give a Python bool, which torch.export cannot return."),
     Gap(
         "combinations corrcoef cov linalg.lstsq linalg.lstsq.grad_oriented nn.functional.ctc_loss",
         "torch's own definition reads a tensor's values while it is traced.",
     ),
     Gap("nn.functional.one_hot", "Without `num_classes`, torch's tracer needs the largest index.", INTEGERS),
-    Gap("narrow tensor_split", "With places in a tensor, torch's tracer needs their values."),
+    Gap("tensor_split", "With places in a tensor, torch's tracer needs their values."),
     Gap("nn.functional.gaussian_nll_loss", "It checks the values of its variance in Python."),
     Gap(
         "argwhere bincount masked_select nonzero unique",
