@@ -17,7 +17,7 @@ from penlight.conversion.parity import check, eager
 from penlight.conversion.parity.verify import Verification, litert_runner
 from penlight.conversion.portable_module import PortableModule
 from penlight.conversion.route import Conversion, Settings
-from penlight.converter.capture import Captured, capture
+from penlight.converter.capture import TORCH_LOCK, Captured, capture
 from penlight.converter.capture.locations import users_path
 from penlight.converter.capture.program import Weight, refuse_unshared_state
 from penlight.converter.capture.samples import unique
@@ -57,14 +57,15 @@ class TorchConversion(Conversion):
         self.models: list[Captured] = []
         self.programs: list[Program] = []
         self.verification: Verification | None = None
-        with self.stage("export"), self.timings.stage("export"):
-            for r in requests:
-                model = capture(r.module, r.sample_args, r.sample_kwargs, r.dynamic_shapes)
-                model.body = outline_composites(model.body)
-                self.models.append(model)
-                options.pass_log.dump(f"traced {r.name}", model.body.graph, len(model.body.graph.nodes))
-            refuse_unshared_state(self.models)
-        self._lower()
+        with TORCH_LOCK:  # a fork waits for lowering too, whose first imports its child could never finish
+            with self.stage("export"), self.timings.stage("export"):
+                for r in requests:
+                    model = capture(r.module, r.sample_args, r.sample_kwargs, r.dynamic_shapes)
+                    model.body = outline_composites(model.body)
+                    self.models.append(model)
+                    options.pass_log.dump(f"traced {r.name}", model.body.graph, len(model.body.graph.nodes))
+                refuse_unshared_state(self.models)
+            self._lower()
 
     def _lower(self) -> None:
         written = {key: weight for model in self.models for key, weight in model.written_weights().items()}
