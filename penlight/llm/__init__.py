@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from penlight.errors import UsageError
-from penlight.support.quiet import import_quietly
+from penlight.pretrained.extra import import_with_extra
 
 if TYPE_CHECKING:
     from penlight.llm.exporting import export
-    from penlight.llm.generation import Generation
     from penlight.llm.language_model import LanguageModel, load
+    from penlight.pretrained.generation import Generation
 
 # Loaded on first use, so that generating needs neither torch nor transformers.
 _HOMES = {
-    "export": "exporting",
-    "Generation": "generation",
-    "LanguageModel": "language_model",
-    "load": "language_model",
+    "export": "llm.exporting",
+    "Generation": "pretrained.generation",
+    "LanguageModel": "llm.language_model",
+    "load": "llm.language_model",
 }
-_EXTRA = {"google", "jinja2", "litert_lm_builder", "tokenizers", "transformers"}
 
 __all__ = ["Generation", "LanguageModel", "export", "load"]
 
@@ -27,14 +25,7 @@ __all__ = ["Generation", "LanguageModel", "export", "load"]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'penlight.llm' has no attribute {name!r}")
-    try:
-        return getattr(import_quietly(f"penlight.llm.{_HOMES[name]}"), name)
-    except ImportError as error:
-        if (package := str(error.name).partition(".")[0]) not in _EXTRA:
-            raise
-        raise UsageError(
-            f"penlight.llm.{name} needs {package}, which is missing or too old. Run: pip install 'penlight[llm]'"
-        ) from error
+    return getattr(import_with_extra(f"penlight.{_HOMES[name]}", f"penlight.llm.{name}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,55 +9,69 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from penlight.llm import architecture, layers
-from penlight.llm.signatures import step_inputs
-from penlight.pretrained.cache import FixedCache
-
-
-def working_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """A float32 model in eval mode whose settings we may change. It shares the weights that are float32 already."""
-    shared = {}
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        value = tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
-        is_weight = isinstance(tensor, nn.Parameter)
-        shared[id(tensor)] = nn.Parameter(value, requires_grad=False) if is_weight else value.clone()
-    return copy.deepcopy(model, shared).eval()
+from penlight.llm import architecture
+from penlight.pretrained import layers
+from penlight.pretrained.cache import FixedCache, Slot
+from penlight.pretrained.signatures import step_inputs
 
 
 class Decoder(nn.Module):
     """One step over any number of tokens. It takes over `model`, so give it a working copy."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, takes_embeddings: bool = False, trims: bool = True) -> None:
         super().__init__()
         self.model, self.training = model, False
-        self._stored = architecture.stored_layers(model.config)
-        model.set_attn_implementation(layers.IMPLEMENTATION)
-        model.set_experts_implementation(layers.IMPLEMENTATION)
-        self._own_attention = model.config._attn_implementation != layers.IMPLEMENTATION
-        if self._own_attention and getattr(model.config, "sliding_window", None):  # our mask would replace its window
+        self.takes_embeddings, self._trims = takes_embeddings, trims
+        self._kinds = architecture.layer_kinds(model.config)
+        self.own_attention = not layers.adopt(model) and any(kind.attends for kind in self._kinds)
+        if self.own_attention and getattr(model.config, "sliding_window", None):  # our mask would replace its window
             raise architecture.refusal(
                 model.config, "it has a sliding window outside transformers' attention interface"
             )
         for module in model.modules():
             _fix_rotary_frequencies(module)
+        self.slots: list[Slot] = []
+        """What each of the cache's tensors is, once `empty_cache` has found that."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Padding would change such a model's state, so it takes one token at a time."""
+        return any(slot.attribute == "recurrent_states" for slot in self.slots)
+
+    def empty_cache(self, cache_length: int) -> list[Tensor]:
+        found = self._step(*self.inputs([0, 0], 0, 2, cache_length), ())[1]
+        if not found:
+            raise NotImplementedError("not all of its layers keep keys and values in transformers' cache")
+        self.slots = list(found)
+        return [torch.zeros(tensor.shape) for tensor in found.values()]
+
+    def inputs(self, tokens: Sequence[int], start: int, length: int, cache_length: int) -> tuple[Tensor, ...]:
+        ids, *others = map(torch.from_numpy, step_inputs(tokens, start, length, cache_length).values())
+        return self.model.get_input_embeddings()(ids) if self.takes_embeddings else ids, *others
 
     def forward(self, tokens: Tensor, input_pos: Tensor, mask: Tensor, *cached: Tensor) -> tuple[Tensor, ...]:
-        """The logits, and then the cache's tensors. Without `cached`, it starts from an empty cache."""
-        cache = FixedCache(self._stored, cached, mask.shape[-1], input_pos[0])
-        with layers.masking_with(input_pos, mask):
-            output = self.model(
-                input_ids=tokens,
-                attention_mask=mask if self._own_attention else None,
-                position_ids=input_pos[None],
-                cache=cache,
-                use_cache=True,
-                return_dict=True,
-            )
-        return output.logits, *cache.tensors()
+        """The logits, and then the cache's tensors."""
+        logits, updated = self._step(tokens, input_pos, mask, cached)
+        return logits, *updated.values()
 
     def prefill(self, tokens: Tensor, input_pos: Tensor, mask: Tensor, *cached: Tensor) -> tuple[Tensor, ...]:
         """Only the cache, so the converter drops all that follows the last layer's keys and values."""
         return self(tokens, input_pos, mask, *cached)[1:]
+
+    def _step(
+        self, tokens: Tensor, positions: Tensor, mask: Tensor, cached: Sequence[Tensor]
+    ) -> tuple[Tensor, dict[Slot, Tensor]]:
+        cache = FixedCache(self._kinds, zip(self.slots, cached, strict=False), mask.shape[-1], positions)
+        with layers.stepping(layers.Step(positions, mask, self._trims)):
+            output = self.model(
+                **{"inputs_embeds" if self.takes_embeddings else "input_ids": tokens},
+                attention_mask=mask if self.own_attention else None,
+                position_ids=positions[None],
+                cache=cache,
+                use_cache=True,
+                return_dict=True,
+            )
+        return output.logits, cache.tensors()
 
 
 def _fix_rotary_frequencies(module: Any) -> None:
@@ -69,7 +81,3 @@ def _fix_rotary_frequencies(module: Any) -> None:
         module.rope_type = dict.fromkeys(kind, "default")
     elif isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind):
         module.rope_type = "default"
-
-
-def step_tensors(tokens: Sequence[int], start: int, length: int, cache_length: int) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, step_inputs(tokens, start, length, cache_length)))

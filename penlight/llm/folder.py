@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from penlight.pretrained.folder import TOKENIZER, FolderFormat
+from penlight.pretrained.folder import MODEL, TOKENIZER, FolderFormat
 
-MODEL = "model.tflite"
 BUNDLE = "model.litertlm"
+EMBEDDER, VISION_ENCODER = "embedder.tflite", "vision.tflite"
 FORMAT = FolderFormat("penlight_llm.json", version=1, files=(MODEL, TOKENIZER), command="penlight llm export")
 
 
@@ -27,3 +27,17 @@ class Manifest:
         if not isinstance(template := document["chat_template"], str | None):
             raise TypeError("chat_template is not text")
         return cls(list(map(int, document["stop_tokens"])), template, dict(document["special_tokens"]))
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """How a photo enters a chat."""
+
+    size: tuple[int, int]
+    marker: str
+    """What the chat template writes for it."""
+    prefix: str
+    suffix: str
+    """The text around its rows, which together replace the marker."""
+    sees_itself_whole: bool
+    """Whether each of its rows attends to the later ones too."""

@@ -13,11 +13,12 @@ from tokenizers import Tokenizer
 
 from penlight.errors import InputError, UsageError
 from penlight.llm import template
-from penlight.llm.folder import FORMAT, MODEL, Manifest
-from penlight.llm.generation import Generation
-from penlight.llm.runner import Runner
-from penlight.llm.sampling import Sampler, check_count
-from penlight.pretrained.folder import read_tokenizer
+from penlight.llm.folder import FORMAT, Manifest
+from penlight.pretrained.folder import MODEL, read_tokenizer
+from penlight.pretrained.generation import Generation
+from penlight.pretrained.runner import default_threads
+from penlight.pretrained.sampling import Sampler, check_count
+from penlight.pretrained.stepper import Stepper
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -25,13 +26,13 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 class LanguageModel:
     """Get one from `penlight.llm.load`. It keeps its cache, so a prompt that extends the last one costs little."""
 
-    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, runner: Runner) -> None:
-        self._manifest, self._tokenizer, self._runner = manifest, tokenizer, runner
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, stepper: Stepper) -> None:
+        self._manifest, self._tokenizer, self._stepper = manifest, tokenizer, stepper
 
     @property
     def cache_length(self) -> int:
         """How many tokens a prompt and its reply may have together."""
-        return self._runner.cache_length
+        return self._stepper.cache_length
 
     @property
     def has_chat_template(self) -> bool:
@@ -88,7 +89,7 @@ class LanguageModel:
                 "reply together. Shorten the prompt, or export the model with a larger cache length."
             )
         return Generation(
-            lambda history: sampler.choose(self._runner.next_logits(history), history),
+            lambda history: sampler.choose(self._stepper.next_logits(history), history),
             self._tokenizer,
             tokens,
             limit=max_new_tokens,
@@ -105,7 +106,7 @@ class LanguageModel:
         losses = []
         for end in range(1, len(tokens)):
             start = (end - 1) // self.cache_length * self.cache_length
-            logits = self._runner.next_logits(tokens[start:end])
+            logits = self._stepper.next_logits(tokens[start:end])
             logits -= logits.max()
             losses.append(np.log(np.exp(logits).sum(dtype=np.float64)) - logits[tokens[end]])
         return float(np.exp(np.mean(losses)))
@@ -118,15 +119,10 @@ class LanguageModel:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def _known(self, tokens: list[int]) -> list[int]:
-        size = self._runner.vocabulary_size
+        size = self._stepper.vocabulary_size
         if unknown := [token for token in tokens if not 0 <= token < size]:
             raise InputError(f"The model has no token {unknown[0]}. Its ids run from 0 to {size - 1}.")
         return tokens
-
-
-def default_threads() -> int:
-    """More than four seldom help, since decoding is bound by memory."""
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 4)
 
 
 def load(folder: str | os.PathLike[str], *, num_threads: int | None = None) -> LanguageModel:
@@ -135,4 +131,4 @@ def load(folder: str | os.PathLike[str], *, num_threads: int | None = None) -> L
         check_count("num_threads", num_threads, 1)
     path = Path(folder).expanduser()
     manifest, tokenizer = FORMAT.read(path, Manifest.from_json), read_tokenizer(path)
-    return LanguageModel(manifest, tokenizer, Runner(path / MODEL, num_threads or default_threads()))
+    return LanguageModel(manifest, tokenizer, Stepper(path / MODEL, num_threads or default_threads()))

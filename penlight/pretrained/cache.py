@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer
+from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer, LinearAttentionLayer
 
 from penlight.converter import ops
 from penlight.extension import lowers
+from penlight.pretrained.signatures import KEYS, STATE, VALUES
 
 
 @torch.library.custom_op("penlight::write_cache", mutates_args=())
@@ -34,7 +35,7 @@ class FixedLayer(CacheLayerMixin):
     values: Tensor
 
     def __init__(self, length: int, start: Tensor) -> None:
-        super().__init__()
+        CacheLayerMixin.__init__(self)
         self._length, self._start = length, start
         self.is_initialized = False
 
@@ -60,15 +61,98 @@ class FixedLayer(CacheLayerMixin):
         return self._length
 
 
-class FixedCache(Cache):
-    def __init__(self, stored: Sequence[bool], tensors: Sequence[Tensor], length: int, start: Tensor) -> None:
-        """`stored` says which layers keep anything. Without `tensors`, each starts from zeros of the size it needs."""
-        super().__init__(layers=[FixedLayer(length, start) if keeps else DummyLayer() for keeps in stored])
-        self._fixed = [layer for layer in self.layers if isinstance(layer, FixedLayer)]
-        for layer, keys, values in zip(self._fixed, tensors[::2], tensors[1::2], strict=False):
-            layer.keys, layer.values, layer.is_initialized = keys, values, True
+class StateLayer(LinearAttentionLayer):
+    """The state of a convolutional or state-space layer, which every token changes."""
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        if not all(layer.is_initialized for layer in self._fixed):
-            raise NotImplementedError("not all of its layers keep keys and values in transformers' cache")
-        return tuple(tensor for layer in self._fixed for tensor in (layer.keys, layer.values))
+    def __init__(self, number_of_states: int, positions: Tensor) -> None:
+        super().__init__(number_of_states)
+        self._positions = positions
+
+    def restore(self, slot: Slot, tensor: Tensor) -> None:
+        """A sequence starts from zeros, so that a runtime need not clear the state."""
+        getattr(self, slot.attribute)[slot.index] = tensor * (self._positions[0] > 0)
+        self.has_previous_state[slot.index] = True
+
+    def update_conv_state(self, inputs: Tensor, state_idx: int = 0, conv_kernel_size: int = 0, **_: Any) -> Tensor:
+        """Returns the inputs after the earlier ones, and keeps the last that are not padding."""
+        if (earlier := self.conv_states[state_idx]) is None:
+            earlier = inputs.new_zeros(*inputs.shape[:-1], conv_kernel_size or inputs.shape[-1])
+        joined, count = torch.cat([earlier, inputs], -1), self._positions.max() - self._positions[0] + 1
+        self.conv_states[state_idx] = joined.index_select(-1, torch.arange(earlier.shape[-1]) + count)
+        return joined
+
+    def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
+        self.recurrent_states[state_idx] = state
+        return state
+
+    def increase_count(self, state_idx: int) -> None:
+        pass
+
+
+class ParallelLayer(StateLayer, FixedLayer):
+    """Attention beside a state-space layer."""
+
+    def __init__(self, number_of_states: int, length: int, positions: Tensor) -> None:
+        StateLayer.__init__(self, number_of_states, positions)
+        FixedLayer.__init__(self, length, positions[0])
+
+    lazy_initialization = FixedLayer.lazy_initialization
+    get_seq_length = FixedLayer.get_seq_length
+    get_max_length = FixedLayer.get_max_length
+
+
+class LayerKind(NamedTuple):
+    attends: bool
+    states: int = 0
+    """How many convolutional or recurrent states it may keep."""
+
+
+class Slot(NamedTuple):
+    """Where one of a signature's tensors belongs in the cache."""
+
+    layer: int
+    attribute: str
+    index: int = 0
+
+
+def _layer(kind: LayerKind, length: int, positions: Tensor) -> FixedLayer | StateLayer | DummyLayer:
+    if kind.states:
+        return ParallelLayer(kind.states, length, positions) if kind.attends else StateLayer(kind.states, positions)
+    return FixedLayer(length, positions[0]) if kind.attends else DummyLayer()
+
+
+class FixedCache(Cache):
+    def __init__(
+        self, kinds: Sequence[LayerKind], tensors: Iterable[tuple[Slot, Tensor]], length: int, positions: Tensor
+    ) -> None:
+        """Without `tensors`, each layer starts from zeros of the size it needs."""
+        super().__init__(layers=[_layer(kind, length, positions) for kind in kinds])
+        self._start = positions[0]
+        for slot, tensor in tensors:
+            layer = self.layers[slot.layer]
+            if slot.attribute in ("keys", "values"):
+                setattr(layer, slot.attribute, tensor)
+                layer.is_initialized = True
+            else:
+                layer.restore(slot, tensor)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        return self._start
+
+    def tensors(self) -> dict[Slot, Tensor]:
+        found = {}
+        for number, layer in enumerate(self.layers):
+            if isinstance(layer, FixedLayer):
+                if not layer.is_initialized:
+                    raise NotImplementedError("not all of its layers keep keys and values in transformers' cache")
+                found |= {Slot(number, "keys"): layer.keys, Slot(number, "values"): layer.values}
+            for attribute in ("conv_states", "recurrent_states") if isinstance(layer, StateLayer) else ():
+                states = getattr(layer, attribute).items()
+                found |= {Slot(number, attribute, index): state for index, state in states if state is not None}
+        return found
+
+
+def names_of(slots: Iterable[Slot]) -> list[str]:
+    """In a signature. Inputs and outputs have the same names."""
+    prefixes = [{"keys": KEYS, "values": VALUES}.get(slot.attribute, STATE) for slot in slots]
+    return [f"{prefix}{prefixes[:place].count(prefix)}" for place, prefix in enumerate(prefixes)]

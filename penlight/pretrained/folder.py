@@ -13,7 +13,7 @@ from penlight.errors import ModelFileError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-TOKENIZER = "tokenizer.json"
+MODEL, TOKENIZER = "model.tflite", "tokenizer.json"
 Settings = TypeVar("Settings")
 
 
@@ -46,6 +46,10 @@ class FolderFormat:
         if missing := [name for name in self.files if not (folder / name).is_file()]:
             raise ModelFileError(f"{folder} has no {missing[0]}. Export the model again.")
         return settings
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    (folder / TOKENIZER).write_bytes(tokenizer.to_str().encode())
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 from unittest import mock
 
 import torch
@@ -73,8 +75,13 @@ class Checkpoint:
                 advice = "It comes with code of its own, which `penlight convert` runs if you add --trust-remote-code."
             elif "Weights only load failed" in str(error):
                 advice, cause = "Its pickle holds more than tensors, and could run code.", "Use .safetensors weights."
+            elif "gated" in cause.lower():
+                advice = "It is gated. Accept its terms on its Hugging Face page, and log in with `hf auth login`."
             elif isinstance(error, OSError) and not os.path.isdir(os.path.expanduser(self.name)):
-                advice = f"It is no file or folder here, and the Hugging Face hub does not give it. {advice}"
+                advice = (
+                    "It is no file or folder here, and the Hugging Face hub does not give it. If it is private or "
+                    f"gated, log in with `hf auth login`. {advice}"
+                )
             raise UsageError(f"Cannot load the {what} of {self.name!r}. {advice}\n  {cause}") from error
 
     def optional(self, loader: Loader[Part]) -> Part | None:
@@ -83,6 +90,22 @@ class Checkpoint:
             return self.load(loader, "processor")
         except UsageError:
             return None
+
+    def file(self, name: str) -> Path | None:
+        """One of its files, if it has that."""
+        try:
+            with quiet_transformers():
+                found = import_transformers().utils.cached_file(os.path.expanduser(self.name), name)
+        except (OSError, ValueError):
+            return None
+        return found and Path(found)
+
+    def json(self, name: str) -> Any:
+        """None if it has no such file."""
+        try:
+            return (path := self.file(name)) and json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UsageError(f"{name} of {self.name!r} is not JSON ({error}). Mend it, or save it again.") from error
 
     def config(self) -> PreTrainedConfig:
         advice = "Give a Hugging Face id, or a folder that save_pretrained wrote, of a type that transformers has."

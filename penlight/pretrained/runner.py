@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from penlight.support.quiet import captured_native_stderr
 class InPlaceModel:
     """Tensors of one name and shape share a buffer, as input and output and across signatures. Not safe for threads.
 
-    Every buffer starts as zeros.
+    Every buffer starts as zeros. An input may have dynamic sizes, and an output may not.
     """
 
     def __init__(self, path: Path, num_threads: int) -> None:
@@ -36,7 +37,7 @@ class InPlaceModel:
                 self._model = CompiledModel.from_file(str(path), environment=self._environment, options=options)
                 self._bind()
         except (RuntimeError, ValueError, TypeError) as error:
-            raise ModelFileError(f"{path} is damaged, or has dynamic shapes ({error}). Export it again.") from error
+            raise ModelFileError(f"{path} is damaged ({error}). Export it again.") from error
 
     def _bind(self) -> None:
         shared: dict[str, TensorBuffer] = {}
@@ -46,17 +47,21 @@ class InPlaceModel:
                 (self._outputs, interface.outputs, self._model.create_output_buffer_by_name),
             ):
                 buffers[signature] = {}
-                for info in infos:
+                for info in (info for info in infos if all(type(size) is int for size in info.shape)):
                     if (key := f"{info.name}{info.shape}") not in shared:
                         shared[key] = create(signature, info.name)
                         shared[key].write(np.zeros(np.array(info.shape, int), info.dtype))
                     buffers[signature][info.name] = shared[key]
+        self._fixed = {signature: set(buffers) for signature, buffers in self._inputs.items()}
 
     def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> None:
         """Inputs that are not given keep their values."""
-        for name, array in inputs.items():
-            self._inputs[signature][name].write(array)
         try:
+            for name, array in inputs.items():
+                if name not in self._fixed[signature]:
+                    self._model.resize_input_tensor_by_name(signature, name, array.shape)
+                    self._inputs[signature][name] = self._model.create_input_buffer_by_name(signature, name)
+                self._inputs[signature][name].write(array)
             self._model.run_by_name(signature, self._inputs[signature], self._outputs[signature])
         except RuntimeError as error:
             raise ExecutionError(f'LiteRT could not run signature "{signature}": {error}') from error
@@ -65,6 +70,11 @@ class InPlaceModel:
         info = next(info for info in self.interfaces[signature].outputs if info.name == output)
         shape = np.array(info.shape, int)
         return self._outputs[signature][output].read(int(shape.prod()), np.dtype(info.dtype)).reshape(shape)
+
+
+def default_threads() -> int:
+    """More than four seldom help, since decoding is bound by memory."""
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 4)
 
 
 def _release(attributes: dict[str, object]) -> None:

@@ -26,7 +26,7 @@ _BINS = 1 << 32 - _BIN_SHIFT
 _COUNTED = 1 << 17
 """How many elements of a tensor enter its histogram for one sample."""
 _DEVIATIONS, _MOST_HEADROOM = 5.0, 1.5
-_WIDEST_PRODUCTS, _PRODUCT_ELEMENTS = 2048, 1 << 27
+WIDEST_PRODUCTS, PRODUCT_ELEMENTS = 2048, 1 << 27
 """Compensated rounding needs a square matrix for each layer. These bound its side, and the memory of them all."""
 
 with np.errstate(invalid="ignore"):
@@ -131,6 +131,8 @@ class Calibration:
     )
     moments: dict[Hashable, Moments] = field(default_factory=dict)
     """Of each layer's input, by the identity of its weight."""
+    gains: dict[Hashable, np.ndarray] = field(default_factory=dict)
+    """What each column of a weight is multiplied by before it is rounded, likewise."""
 
 
 def _watched_layers(network: Network) -> dict[Step, int]:
@@ -158,7 +160,7 @@ class Calibrator:
             for graph in network.entries.values()
         }
         self._probe = Probe(network, interfaces, watched)
-        self._chance, self._room = np.random.default_rng(0), _PRODUCT_ELEMENTS
+        self._chance, self._room = np.random.default_rng(0), PRODUCT_ELEMENTS
         self.found = Calibration()
 
     def record(self, call: Call) -> None:
@@ -180,7 +182,7 @@ class Calibrator:
     def _add_moments(self, graph: Subgraph, layer: Step, values: np.ndarray) -> None:
         key, width = graph.identity(layer.inputs[1]), self._layers[layer]
         if key not in self.found.moments:
-            affordable = width <= _WIDEST_PRODUCTS and width**2 <= self._room and layer.name != "DEPTHWISE_CONV_2D"
+            affordable = width <= WIDEST_PRODUCTS and width**2 <= self._room and layer.name != "DEPTHWISE_CONV_2D"
             self._room -= width**2 if affordable else 0
             self.found.moments[key] = Moments(width, affordable)
         if layer.name == "FULLY_CONNECTED":

@@ -41,6 +41,12 @@ class Moments:
             self._products += rows.T @ rows
         return self._products
 
+    def divide(self, factors: np.ndarray) -> None:
+        """As if each channel had been divided so."""
+        self.total /= factors
+        if self.has_products:
+            self.products()[:] /= np.outer(factors, factors)
+
     @property
     def mean(self) -> np.ndarray:
         return self.total / max(self.count, 1)

@@ -16,6 +16,7 @@ from penlight.flatbuffer.writer import buffer_array
 
 WEIGHT_AXES = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "TRANSPOSE_CONV": 0, "DEPTHWISE_CONV_2D": 3}
 """The ops whose second input is a weight, and the axis of it that runs over output channels."""
+LOOKUPS = ("GATHER", "EMBEDDING_LOOKUP")
 VARIABLE_OPS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 
 _NUMBERED = re.compile(r"(:\d+)+$")

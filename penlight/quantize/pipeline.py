@@ -23,6 +23,7 @@ from penlight.quantize.calibrate import Calibrator
 from penlight.quantize.equalize import equalize
 from penlight.quantize.latency import latencies
 from penlight.quantize.network import Network
+from penlight.quantize.observed import Observed, calibration_of
 from penlight.quantize.plan import Plan, make_plan
 from penlight.quantize.progress import progress
 from penlight.quantize.rewrite import Outcome, Rewriter, refuse_float_ops
@@ -131,6 +132,8 @@ def quantize(
 ) -> EdgeModel:
     timings, interfaces = Timings(edge.report.timings), edge.executable.interfaces
     for_all = recipe.is_static or recipe.scheme == AUTO
+    if isinstance(calibration, Observed):
+        return _apply(edge, network, calibration, baseline, target, timings, recipe, verify)[0]
     samples = None if calibration is None else Samples(calibration, interfaces, for_all)
     attempt = functools.partial(_apply, edge, network, samples, baseline, target, timings)
     if recipe.scheme != AUTO:
@@ -151,7 +154,7 @@ def quantize(
 def _apply(
     edge: EdgeModel,
     network: Network,
-    samples: Samples | None,
+    samples: Samples | Observed | None,
     baseline: Baseline,
     target: Target,
     timings: Timings,
@@ -166,7 +169,10 @@ def _apply(
         refuse_float_ops(network)
     rewriter = Rewriter(network, edge.executable.interfaces, recipe, target, named)
     calls: Sequence[Call]
-    if samples is None:
+    if isinstance(samples, Observed):
+        with timings.stage("calibrate"):
+            rewriter.calibration = calibration_of(network, samples)
+    if not isinstance(samples, Samples):
         calls, origin = baseline.own_samples() if measured else ([], "")
     elif recipe.is_static or "int4" in recipe.schemes:
         with timings.stage("calibrate"):

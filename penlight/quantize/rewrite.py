@@ -141,8 +141,9 @@ class Rewriter:
 
     def _rewrite(self, editor: GraphEditor, plan: Plan, outcome: Outcome) -> None:
         graph = editor.graph
+        found = self.calibration
         weights = WeightRewriter(
-            editor, self.recipe.block_size, self.calibration.moments, target=self.target, notes=outcome.notes
+            editor, self.recipe.block_size, found.moments, target=self.target, notes=outcome.notes, gains=found.gains
         )
         integers = IntegerRewriter(editor, weights, lambda tensor, bits: self.grid(graph, tensor, bits))
         integer_ends = self.recipe.integer_io and graph in self.network.entries.values()

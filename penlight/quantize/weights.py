@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping
 
@@ -12,12 +13,11 @@ from ai_edge_litert.schema_py_generated import TensorType
 from penlight.quantize import encodings
 from penlight.quantize.compensate import Moments, compensated
 from penlight.quantize.editor import GraphEditor, Scales
-from penlight.quantize.network import WEIGHT_AXES, Step
+from penlight.quantize.network import LOOKUPS, WEIGHT_AXES, Step
 from penlight.recipe import FLOAT
 from penlight.targets import cpu
 from penlight.targets.target import Target
 
-_LOOKUPS = ("GATHER", "EMBEDDING_LOOKUP")
 _HYBRID_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "TRANSPOSE_CONV": 5}
 """The ops that quantize their input as they run. Others have no such kernel, or one that is slower than float."""
 _SMALL = 4096
@@ -52,7 +52,9 @@ class WeightRewriter:
         find_scales: ScaleFinder | None = None,
         target: Target = cpu.TARGET,
         notes: list[str] | None = None,
+        gains: Mapping[Hashable, np.ndarray] | None = None,
     ) -> None:
+        self.gains = gains or {}
         self.moments, self.target, self.notes = moments, target, [] if notes is None else notes
         self.editor, self.graph, self.block_size = editor, editor.graph, block_size
         self.find_scales = find_scales or encodings.channel_scales
@@ -66,14 +68,37 @@ class WeightRewriter:
             self.editor.keep(step, inputs, step.outputs)
             return scheme
         scheme = self._on_target(step, weight, self._possible(step, weight, scheme))
+        gains = None if scheme in (FLOAT, "fp16") else self.gains.get(self.graph.identity(weight))
+        if gains is None:
+            self._store(step, weight, scheme, inputs)
+        elif step.name in LOOKUPS:
+            rows = self.editor.like(step.outputs[0], TensorType.FLOAT32)
+            self._store(dataclasses.replace(step, outputs=[rows]), weight, scheme, inputs)
+            self._divide(rows, gains, step.outputs[0])
+        else:
+            x = inputs[0]
+            evened = self.editor.once(
+                ("evened", x, id(gains)), lambda: self._divide(x, gains, self.editor.like(x, TensorType.FLOAT32))
+            )
+            self._store(step, weight, scheme, [evened, *inputs[1:]])
+        return scheme
+
+    def _divide(self, x: int, gains: np.ndarray, output: int) -> int:
+        return self.editor.emit("MUL", [x, self.editor.literal(1 / gains)], output, schema.MulOptionsT())
+
+    def _values(self, weight: int) -> np.ndarray:
+        gains = self.gains.get(self.graph.identity(weight))
+        return self.graph.array(weight) if gains is None else self.graph.array(weight) * gains
+
+    def _store(self, step: Step, weight: int, scheme: str, inputs: list[int]) -> None:
         if scheme == FLOAT:
             self.editor.keep(step, inputs, step.outputs)
-        elif step.name in _LOOKUPS and self.target.looks_up(scheme):
+        elif step.name in LOOKUPS and self.target.looks_up(scheme):
             self._look_up(step, weight, scheme)
         elif scheme == "int4":
             inputs[1] = self._blocks(weight)
             self._multiply_by_blocks(step, inputs)
-        elif scheme == "dynamic_int8" and step.name not in _LOOKUPS:
+        elif scheme == "dynamic_int8" and step.name not in LOOKUPS:
             inputs[1] = self.channels(weight, WEIGHT_AXES[step.name])
             options = {"asymmetricQuantizeInputs": True} if step.name == "FULLY_CONNECTED" else {}
             self.editor.keep(step, inputs, step.outputs, _HYBRID_VERSIONS[step.name], **options)
@@ -81,14 +106,13 @@ class WeightRewriter:
             stored = self._halved(weight) if scheme == "fp16" else self._dequantized(weight, self.axis(step))
             inputs[step.name != "GATHER"] = stored
             self.editor.keep(step, inputs, step.outputs)
-        return scheme
 
     def _on_target(self, step: Step, weight: int, scheme: str) -> str:
         stored = self.target.stores(step.name, scheme)
         if stored != scheme:
             stored = self._possible(step, weight, stored)
             note = f"{self.target.title} has no {step.name} with {scheme} weights, so those are stored as {stored}."
-        elif step.name in _LOOKUPS and scheme != FLOAT and not self.target.looks_up(scheme):
+        elif step.name in LOOKUPS and scheme != FLOAT and not self.target.looks_up(scheme):
             note = f"{self.target.title} looks up no rows of a {scheme} table, so it holds those in floats as it runs."
         else:
             return scheme
@@ -107,7 +131,7 @@ class WeightRewriter:
 
     def axis(self, step: Step) -> int:
         """The axis of a step's weight that has a scale for each entry."""
-        if step.name in _LOOKUPS or step.name in WEIGHT_AXES:
+        if step.name in LOOKUPS or step.name in WEIGHT_AXES:
             return WEIGHT_AXES.get(step.name, 0)
         transposed = getattr(step.operator.builtinOptions, "adjY", False)
         return len(self.graph.shape(step.inputs[1])) - 1 - transposed
@@ -117,11 +141,11 @@ class WeightRewriter:
             return FLOAT
         shape = self.graph.shape(weight)
         if scheme == "int4":
-            blockwise = step.name == "FULLY_CONNECTED" or (step.name in _LOOKUPS and math.prod(shape) >= _SMALL)
+            blockwise = step.name == "FULLY_CONNECTED" or (step.name in LOOKUPS and math.prod(shape) >= _SMALL)
             if blockwise and len(shape) == 2 and shape[0] >= _FEWEST_BLOCK_ROWS and shape[1] % self.block_size == 0:
                 return scheme
             scheme = "dynamic_int8"
-        if scheme == "dynamic_int8" and step.name not in (*_HYBRID_VERSIONS, *_LOOKUPS):
+        if scheme == "dynamic_int8" and step.name not in (*_HYBRID_VERSIONS, *LOOKUPS):
             return "weight_int8"
         return scheme
 
@@ -131,7 +155,7 @@ class WeightRewriter:
 
     def scales(self, weight: int, axis: int) -> Scales:
         key = ("channels", self.graph.identity(weight), axis)
-        return self.editor.owner.measure(key, lambda: Scales(self.find_scales(self.graph.array(weight), axis), 0, axis))
+        return self.editor.owner.measure(key, lambda: Scales(self.find_scales(self._values(weight), axis), 0, axis))
 
     def layer_scales(self, step: Step, bits: int) -> Scales:
         """For a layer on integers: a scale for each channel, or one for all where the target takes no more."""
@@ -154,7 +178,7 @@ class WeightRewriter:
 
     def _to_round(self, weight: int, scales: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
         """The weight, with its rounding errors compensated if calibration has seen the layer's inputs."""
-        array, moments = self.graph.array(weight), self.moments.get(self.graph.identity(weight))
+        array, moments = self._values(weight), self.moments.get(self.graph.identity(weight))
         if moments is None or not moments.has_products:
             return array
         rows = array.reshape(len(array), -1)
@@ -181,9 +205,7 @@ class WeightRewriter:
         editor, key = self.editor, ("blocks", self.graph.identity(weight), self.block_size)
 
         def make() -> int:
-            scales = editor.owner.measure(
-                key, lambda: encodings.block_scales(self.graph.array(weight), self.block_size)
-            )
+            scales = editor.owner.measure(key, lambda: encodings.block_scales(self._values(weight), self.block_size))
             holder = editor.shaped(weight, TensorType.FLOAT16, scales.shape)
             editor.table.tensors[holder].name += b"/scales"
             editor.table.tensors[holder].buffer = editor.owner.buffer((key, "scales"), scales.nbytes, lambda: scales)
@@ -229,7 +251,10 @@ class WeightRewriter:
         stored = self._blocks(table) if scheme == "int4" else self.channels(table, 0)
         if self.graph.tensors[ids].type != TensorType.INT32:
             ids = editor.emit("CAST", [ids], editor.like(ids, TensorType.INT32))
-        shape, signature = self.graph.shape(output), self.graph.tensors[output].shapeSignature
+        shape, signature = (
+            [int(size) for size in editor.table.tensors[output].shape],
+            editor.table.tensors[output].shapeSignature,
+        )
         if len(shape) == 2:
             editor.emit("EMBEDDING_LOOKUP", [ids, stored], output, version=4)
             return

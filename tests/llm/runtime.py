@@ -3,6 +3,7 @@
 import litert_lm
 
 
-def open_engine(folder):
+def open_engine(folder, **options):
     litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
-    return litert_lm.Engine(str(folder / "model.litertlm"), litert_lm.Backend.CPU(thread_count=1), cache_dir=":memory")
+    backend = litert_lm.Backend.CPU(thread_count=1)
+    return litert_lm.Engine(str(folder / "model.litertlm"), backend, cache_dir=":memory", **options)

@@ -96,3 +96,20 @@ def test_a_sliding_model_without_a_template_continues_text_after_its_start_token
 
     tokenizer = tiny.tokenizer()
     assert printable(reply) == printable(tokenizer.decode(tiny.greedy(model, tokenizer.encode(prompt), 24))) != ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("llama", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {"state_size": 4})],
+)
+def test_the_app_chooses_its_context(model_type, settings, tmp_path):
+    model, tokenizer = tiny.model(model_type, max_position_embeddings=2048, **settings), tiny.tokenizer(None)
+    folder = llm.export(model, tmp_path, tokenizer=tokenizer, quantize=None, cache_length=128)
+    prompt = "A prompt that is longer than the cache that was asked for. " * 3
+    expected = printable(tokenizer.decode(tiny.greedy(model, tokenizer.encode(prompt), 24)))
+
+    with open_engine(folder, max_num_tokens=512) as engine:
+        for _ in range(2):  # the second chat must not see the first one's state
+            with engine.create_conversation(max_output_tokens=24) as conversation:
+                assert printable(str(conversation.send_message(litert_lm.Message.user(prompt)))) == expected != ""

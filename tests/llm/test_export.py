@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -124,7 +125,9 @@ def test_export_leaves_the_model_and_the_process_as_they_were(tmp_path, capfd):
         ({"quantize": "int8"}, "quantize must be one of"),
         ({"cache_length": 256}, "model handles 128 positions"),
         ({"cache_length": 0}, "at least 2"),
-        ({"cache_length": 127}, "prime"),
+        ({"prefill_lengths": 13}, "prime"),
+        ({"calibration": "text", "quantize": None}, "needs no calibration"),
+        ({"calibration": [" "]}, "takes a text"),
         ({"prefill_lengths": []}, "at least one prefill length"),
         ({"prefill_lengths": "64"}, "whole number"),
         ({"prefill_lengths": [64], "cache_length": 32}, "cache holds 32"),
@@ -179,6 +182,48 @@ def test_a_newer_format_is_refused(tmp_path):
 
     with pytest.raises(ModelFileError, match="newer Penlight"):
         llm.load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["model", "folder"])
+def test_a_lora_adapter_is_merged(form, tmp_path):
+    import peft
+
+    base = tiny.model("llama", tie_word_embeddings=True)
+    base.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    tokens = torch.randint(256, (30,)).tolist()
+    plain = tiny.perplexity(base, tokens)
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)
+    with warnings.catch_warnings(action="ignore"):
+        tuned = peft.get_peft_model(
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings
+        ).eval()
+        tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    expected = tiny.perplexity(tuned, tokens)
+
+    folder = llm.export(tuned if form == "model" else tmp_path / "adapter", tmp_path / "out", quantize=None)
+
+    assert llm.load(folder).perplexity(tokens) == pytest.approx(expected, rel=1e-4) != plain
+    assert tiny.perplexity(tuned, tokens) == expected
+
+
+@pytest.mark.slow
+def test_a_long_cache_is_read_only_as_far_as_it_is_filled(tmp_path):
+    model = tiny.model("mistral", sliding_window=70, max_position_embeddings=2048)
+    prompt = torch.randint(256, (120,)).tolist()  # the reply crosses 128, where the part that is read grows
+    options = {"tokenizer": tiny.tokenizer(), "quantize": None, "cache_length": 1009}
+
+    for static in (False, True):
+        folder = llm.export(model, tmp_path, static=static, **options)
+        generation = llm.load(folder, num_threads=1).generate(prompt, max_new_tokens=16, stop_tokens=[])
+        generation.text()
+
+        assert generation.tokens == tiny.greedy(model, prompt, 16)
+        softmaxes = [
+            s for code, s in operators(folder / "model.tflite", "decode") if code == schema.BuiltinOperator.SOFTMAX
+        ]
+        assert [shape[-1] == 1009 for (shape,) in softmaxes] == [static, static]
 
 
 class Trap:

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from penlight import InputError, UsageError
-from penlight.llm.generation import Generation
-from penlight.llm.sampling import Sampler
+from penlight.pretrained.generation import Generation
+from penlight.pretrained.sampling import Sampler
 from tests.llm import tiny
 
 BYTES = tiny.tokenizer().backend_tokenizer

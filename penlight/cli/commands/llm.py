@@ -12,7 +12,8 @@ from typing import Any
 from penlight import llm
 from penlight.cli import output
 from penlight.errors import InputError, UsageError
-from penlight.llm.folder import BUNDLE, MODEL
+from penlight.llm.folder import BUNDLE
+from penlight.pretrained.folder import MODEL
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GREEDY = {"top_k": None, "top_p": 1.0, "seed": None}
@@ -31,14 +32,16 @@ def add_commands(subparsers: Any) -> None:
         return parser
 
     export = command("export", _export, "write model.tflite and model.litertlm to a folder")
-    export.add_argument("model", help="a Hugging Face id, or a folder that save_pretrained wrote")
+    export.add_argument("model", help="a Hugging Face id, or a folder that save_pretrained wrote, a PEFT adapter's too")
     export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="the folder to write")
     export.add_argument(
         "--quantize", choices=("dynamic_int8", "int4", "float"), default="dynamic_int8", help="default: %(default)s"
     )
-    export.add_argument("--prefill-lengths", type=int, nargs="+", metavar="N", help="one signature each (default: 128)")
+    export.add_argument("--prefill-lengths", type=int, nargs="+", metavar="N", help="one signature each (20 128)")
     export.add_argument("--cache-length", type=int, metavar="N", help="prompt and reply together (default: 1024)")
     export.add_argument("--tokenizer", metavar="ID", help="an id or a folder (default: the model's)")
+    export.add_argument("--calibration", metavar="FILE", help="text like your app's (default: the model's own)")
+    export.add_argument("--static", action="store_true", help="keep every shape fixed, as a GPU needs")
 
     chat = command("chat", _chat, "talk to an exported model, one line a turn; /reset forgets, /exit ends")
     _add_generation_arguments(chat)
@@ -67,6 +70,8 @@ def _note(text: str) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> output.Outcome:
+    from penlight.cli.text import read_texts
+
     with output.working("Starting"):
         folder = llm.export(
             arguments.model,
@@ -75,6 +80,8 @@ def _export(arguments: argparse.Namespace) -> output.Outcome:
             quantize=None if arguments.quantize == "float" else arguments.quantize,
             prefill_lengths=arguments.prefill_lengths,
             cache_length=arguments.cache_length,
+            calibration=None if arguments.calibration is None else read_texts(arguments.calibration),
+            static=arguments.static,
         )
     sizes = {str(folder / name): (folder / name).stat().st_size for name in (MODEL, BUNDLE)}
     summary = [f"Wrote {path} ({size / 1e6:.1f} MB)" for path, size in sizes.items()]

@@ -91,6 +91,10 @@ def bind_size(x: Value) -> Dim:
     """The number in a one-element tensor, as a dim."""
     if x.constant is not None:
         return int(x.scalar())
+    number = k.reshape(cast(x, I32), shape=())
+    for node in builder.current().graph.nodes:
+        if node.kernel is k.bind_size and node.operands[0] is number:
+            return node.defined_sizes[0]
     size = builder.current().new_size()
-    k.bind_size(k.reshape(cast(x, I32), shape=()), defines=(size,))
+    k.bind_size(number, defines=(size,))
     return size

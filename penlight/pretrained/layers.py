@@ -5,40 +5,63 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, eager_mask
 
-from penlight.llm.signatures import MASKED
+from penlight.pretrained.attention import attend
+from penlight.pretrained.signatures import MASKED
 
 IMPLEMENTATION = "penlight"
 
-_STEP: ContextVar[tuple[Tensor, Tensor]] = ContextVar("step")
+_LONGEST_UNTRIMMED = 256
+"""A shorter cache is read whole, which costs less than cutting it."""
+
+
+class Step(NamedTuple):
+    """A signature's inputs, for the layers. Given to the model, a whole mask would override its windows."""
+
+    positions: Tensor
+    mask: Tensor
+    trims: bool
+
+
+_STEP: ContextVar[Step | None] = ContextVar("step", default=None)
 
 
 @contextlib.contextmanager
-def masking_with(positions: Tensor, mask: Tensor) -> Iterator[None]:
-    """Hands a signature's inputs to `layer_mask`. Given to the model, a whole mask would override its windows."""
-    token = _STEP.set((positions, mask))
+def stepping(step: Step) -> Iterator[None]:
+    token = _STEP.set(step)
     try:
         yield
     finally:
         _STEP.reset(token)
 
 
-def layer_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
+def adopt(model: PreTrainedModel) -> bool:
+    """Switches a model to these layers. Returns whether its attention follows."""
+    model.set_attn_implementation(IMPLEMENTATION)
+    model.set_experts_implementation(IMPLEMENTATION)
+    return bool(model.config._attn_implementation == IMPLEMENTATION)
+
+
+def layer_mask(*, mask_function: Callable[..., Tensor], **settings: Any) -> Tensor | None:
     """The signature's mask, narrowed to the window or chunk that a kind of layer sees."""
-    positions, mask = _STEP.get()
+    if mask_function is bidirectional_mask_function and settings.get("attention_mask") is None:
+        return None
+    if (step := _STEP.get()) is None:
+        return eager_mask(mask_function=mask_function, **settings)
     if mask_function is causal_mask_function:
-        return mask
-    first = torch.zeros(1, 1, 1, 1, dtype=torch.long)
-    slots = torch.arange(mask.shape[-1], dtype=positions.dtype).view(1, 1, 1, -1)
-    return torch.where(mask_function(first, first, positions.view(1, 1, -1, 1), slots), mask, MASKED)
+        return step.mask
+    first, rows = torch.zeros(1, 1, 1, 1, dtype=torch.long), step.positions.view(1, 1, -1, 1)
+    slots = (step.mask[:, :, :1] <= 0).cumsum(-1, dtype=rows.dtype) - 1  # an arange would fix the cache's length
+    # Later places are left to the signature's mask, which shows them within an image.
+    return torch.where(mask_function(first, first, rows, slots) | (slots > rows), step.mask, MASKED)
 
 
 def attention(
@@ -46,27 +69,19 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor,
+    attention_mask: Tensor | None,
     *,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Query heads that share a key head become rows of one product, so the cache is never repeated."""
-    batch, heads, length, width = query.shape
-    grouped = (batch, key.shape[1], heads // key.shape[1] * length, -1)
-    scale = width**-0.5 if scaling is None else scaling
-    scores = (query * (scale / (softcap or 1))).reshape(grouped) @ key.mT
-    if softcap:
-        scores = scores.tanh() * softcap
-    scores = scores.view(batch, heads, length, -1) + attention_mask
-    if s_aux is None:
-        weights = scores.softmax(-1)
-    else:  # each head has a sink, which takes a share of the attention and adds nothing
-        sinks = s_aux.view(1, heads, 1, 1).expand(batch, heads, length, 1)
-        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
-    return (weights.reshape(grouped) @ value).view(batch, heads, length, -1).transpose(1, 2).contiguous(), None
+    step, scale = _STEP.get(), query.shape[-1] ** -0.5 if scaling is None else scaling
+    trims = step is not None and step.trims and key.shape[2] > _LONGEST_UNTRIMMED
+    query = query * (scale / (softcap or 1))
+    mixed = attend(query, key, value, attention_mask, position_bias, s_aux, softcap or 0.0, trims)
+    return mixed.transpose(1, 2).contiguous(), None
 
 
 def every_expert(experts: Any, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
