@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from penlight.quantize import Recipe, quantize_file
     from penlight.runtime.edge_model import EdgeModel, load
     from penlight.targets.micro.c_source import export_c
+    from penlight.tasks.folders.catalog import load_folder
+    from penlight.tasks.folders.exporting import export
     from penlight.tasks.vision.converting import convert_task
     from penlight.tasks.vision.predicting import predict
 
@@ -45,6 +47,7 @@ _HOMES = {
     "lowers": "extension",
     "to_channel_last_io": "conversion.channel_last",
 }
+_WITH_EXTRA = {"export": "tasks.folders.exporting", "load_folder": "tasks.folders.catalog"}
 
 __all__ = [
     "CaptureError",
@@ -67,9 +70,11 @@ __all__ = [
     "compare",
     "convert",
     "convert_task",
+    "export",
     "export_c",
     "exported_program_to_mlir",
     "load",
+    "load_folder",
     "lower",
     "lowers",
     "mark_composite",
@@ -83,6 +88,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("llm", "ops", "quantize"):
         return importlib.import_module(f"penlight.{name}")
+    if name in _WITH_EXTRA:
+        from penlight.pretrained.extra import import_with_extra
+
+        return getattr(import_with_extra(f"penlight.{_WITH_EXTRA[name]}", f"penlight.{name}"), name)
     if name not in _HOMES:
         raise AttributeError(f"module 'penlight' has no attribute {name!r}")
     return getattr(importlib.import_module(f"penlight.{_HOMES[name]}"), name)

@@ -16,6 +16,7 @@ import numpy as np
 
 from penlight.cli.paths import existing_file
 from penlight.errors import UsageError
+from penlight.support.files import atomic_file
 from penlight.tasks.vision.photos import SUFFIXES
 
 MOST_ELEMENTS = 1 << 29
@@ -128,3 +129,11 @@ def as_dtype(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     if not (cast.dtype.kind == array.dtype.kind == "f" or np.array_equal(cast, array)):
         raise UsageError(f"Input {name!r} is {dtype}, which cannot hold the given {array.dtype} values.")
     return cast
+
+
+def save(path: str, outputs: dict[str, np.ndarray]) -> None:
+    """numpy.savez would take an output named `file` for its own parameter."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(bytes) if array.dtype == object else array, allow_pickle=False)

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -78,9 +79,10 @@ def show(outcome: Outcome, as_json: bool) -> None:
 
 
 @contextlib.contextmanager
-def working(activity: str) -> Iterator[None]:
+def working(activity: str, also_in_logs: bool = False) -> Iterator[None]:
     """Shows a spinner, the time so far and whatever is announced through `penlight.progress`.
 
+    `also_in_logs` prints a line for each announcement where there is no terminal.
     Meanwhile stdout goes to stderr, so that a model which prints cannot spoil the result.
     """
     with contextlib.ExitStack() as stack:
@@ -97,4 +99,11 @@ def working(activity: str) -> Iterator[None]:
             stack.enter_context(
                 progress.listening(lambda text: display.update(task, description=printable(text), refresh=True))
             )
+        elif also_in_logs:
+            start = time.monotonic()
+
+            def log(text: str) -> None:
+                print(f"[{time.monotonic() - start:3.0f} s] {printable(text)}", file=sys.stderr, flush=True)
+
+            stack.enter_context(progress.listening(log))
         yield

@@ -109,8 +109,8 @@ def _add_source(parser: argparse.ArgumentParser) -> None:
     _add_inputs(parser)
 
 
-def _add_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL.tflite")
+def _add_file(parser: argparse.ArgumentParser, metavar: str = "MODEL.tflite") -> None:
+    parser.add_argument("model", metavar=metavar)
     parser.add_argument("--signature", help="which signature to call, if the file has several")
 
 
@@ -156,6 +156,31 @@ def _add_convert(commands: Any) -> None:
     group.add_argument("--repro-dir", metavar="FOLDER", help="on failure, write a report without weights or data")
 
 
+def _add_export(commands: Any) -> None:
+    parser = _command(commands, "export", "write a folder that does a Hugging Face model's whole task")
+    parser.add_argument("model", metavar="ID", help="a Hugging Face id, or a folder that save_pretrained wrote")
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    parser.add_argument("--task", help="such as speech-to-text or embedding (default: found from the config)")
+    parser.add_argument(
+        "--quantize",
+        choices=("auto", "dynamic_int8", "int4", "fp16", "float"),
+        default="auto",
+        help="auto, the default, is dynamic_int8 if that stays close to the model, and else fp16",
+    )
+    parser.add_argument("--processor", metavar="ID", help="where its tokenizer and processor are (default: with it)")
+
+
+def _add_folder_inputs(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for an exported folder, whose --input is audio, a photo, or a file of texts")
+    group.add_argument("--text", action="append", default=[], help="may be repeated. A reranker's first is the query")
+    group.add_argument("--text-pair", action="append", default=[], metavar="TEXT", help="the second text of each pair")
+    group.add_argument("--truncate", action="store_true", help="cut a text that is beyond the model's limit")
+    group.add_argument("--max-new-tokens", type=_number(int, 1), metavar="N", help="the longest reply")
+    group.add_argument("--language", help="of the speech (default: detected), or of a translation")
+    group.add_argument("--timestamps", action="store_true", help="print when each part was spoken")
+    group.add_argument("--translate", action="store_true", help="write speech down in English")
+
+
 def _add_file_commands(commands: Any) -> None:
     parser = _command(commands, "inspect", "show what is in a .tflite file, and where it can run")
     _add_file(parser)
@@ -172,11 +197,12 @@ def _add_file_commands(commands: Any) -> None:
         "--min-cosine", type=_number(float, 0, 1), help="judge by this cosine instead (0.99 for a quantized file)"
     )
 
-    parser = _command(commands, "run", "run a .tflite file once")
-    _add_file(parser)
+    parser = _command(commands, "run", "run a .tflite file or an exported folder once")
+    _add_file(parser, "MODEL.tflite|FOLDER")
     _add_inputs(parser)
+    _add_folder_inputs(parser)
     parser.add_argument("-o", "--output", metavar="OUTPUTS.npz", help="save the outputs")
-    parser.add_argument("--threads", type=_threads, default=1)
+    parser.add_argument("--threads", type=_threads, help="default: 1 for a file, and the cores, up to 4, for a folder")
     parser.add_argument("--top", type=_number(int, 1), metavar="N", help="show the best N (5 of a classifier)")
     parser.add_argument("--threshold", type=_number(float, 0, 1), help="the least score to show (0.5 for a detector)")
     parser.add_argument("--draw", metavar="OUT.png", help="draw the labels, boxes or masks on the photo")
@@ -222,6 +248,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"penlight {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_convert(commands)
+    _add_export(commands)
     _add_file_commands(commands)
     llm.add_commands(commands)
     for command in _leaves(parser):

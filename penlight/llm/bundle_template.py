@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -25,9 +26,23 @@ _JOIN_PARTS = """\
   {%- elif message['content'] is mapping -%}
     {%- set penlight_chat.text = message['content']['text'] -%}
   {%- elif message['content'] -%}
-    {%- set penlight_chat.text = message['content'] | map(attribute='text') | join('') -%}
+    {%- for part in message['content'] -%}
+      {%- set text = penlight_image if part['type'] == 'image' else part['text'] -%}
+      {%- set penlight_chat.text = penlight_chat.text + text -%}
+    {%- endfor -%}
   {%- endif -%}
   {%- set penlight_chat.messages = penlight_chat.messages + [dict(message, content=penlight_chat.text)] -%}
+{%- endfor -%}
+{%- set messages = penlight_chat.messages %}
+"""
+
+# A template for images expects such parts, and never a string.
+_SPLIT_INTO_PARTS = """\
+{%- set penlight_chat = namespace(messages=[]) -%}
+{%- for message in messages -%}
+  {%- set parts = [{'type': 'text', 'text': message['content']}] if message['content'] is string
+      else [message['content']] if message['content'] is mapping else message['content'] -%}
+  {%- set penlight_chat.messages = penlight_chat.messages + [dict(message, content=parts)] -%}
 {%- endfor -%}
 {%- set messages = penlight_chat.messages %}
 """
@@ -47,13 +62,16 @@ _TURNS = """\
 """
 
 
-def bundle_template(manifest: Manifest) -> str:
+def bundle_template(manifest: Manifest, image_marker: str = "") -> str:
     """The model's own template if LiteRT-LM can run it, and else one that writes plain chats in the same way."""
     source = template.without_training_tags(manifest.chat_template or _PLAIN)
+    joining = _assignments({"penlight_image": image_marker}) + _JOIN_PARTS
     try:
         if _runs_in_litert_lm(template.environment().parse(source)):
-            return _JOIN_PARTS + _assignments(manifest.special_tokens) + source
-        return _JOIN_PARTS + _assignments(_observe(manifest)) + _TURNS
+            return (_SPLIT_INTO_PARTS if image_marker else joining) + _assignments(manifest.special_tokens) + source
+        if image_marker:
+            manifest = dataclasses.replace(manifest, chat_template=_SPLIT_INTO_PARTS + source)
+        return joining + _assignments(_observe(manifest)) + _TURNS
     except (jinja2.TemplateError, InputError) as error:
         raise UsageError(
             f"The tokenizer's chat template cannot render a plain chat. Set its chat_template to one that can, or to "

@@ -26,7 +26,7 @@ from penlight.pretrained.stepper import Stepper
 from penlight.support import progress
 from penlight.support.files import atomic_folder
 
-SCHEMES = ("dynamic_int8", "int4", None)
+SCHEMES = ("dynamic_int8", "int4", "fp16", None)
 
 
 def export(
@@ -43,7 +43,7 @@ def export(
     """Exports a decoder, given by Hugging Face id, by folder or as a transformers model. Returns the folder.
 
     `model` may be a PEFT adapter. `tokenizer` is given in the same ways, and is by default the one stored with the
-    model. `quantize` is "dynamic_int8", "int4" or None for float, and `calibration` is text like that of your app.
+    model. `quantize` is "dynamic_int8", "int4", "fp16" or None for float, and `calibration` is text like your app's.
     `static` keeps every shape in the file fixed. The folder appears whole, once the file is checked, or not at all.
     """
     if quantize not in SCHEMES:
@@ -81,7 +81,7 @@ def export(
 
 
 def _decoder_of(source: Source) -> PreTrainedModel:
-    is_plain = type(source.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_plain = source.is_for("CAUSAL_LM")
     try:
         return source.model(transformers.AutoModelForCausalLM if is_plain else transformers.AutoModelForImageTextToText)
     except LacksWeights as error:

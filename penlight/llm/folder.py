@@ -34,6 +34,7 @@ class ImageSettings:
     """How a photo enters a chat."""
 
     size: tuple[int, int]
+    rows: int
     marker: str
     """What the chat template writes for it."""
     prefix: str

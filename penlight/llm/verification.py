@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from penlight.llm import architecture
 from penlight.llm.decoder import Decoder
-from penlight.pretrained.scores import FLOAT_TOLERANCE, check_scores, score_error
+from penlight.pretrained.scores import FLOAT_TOLERANCE, check_error, score_error
 from penlight.pretrained.stepper import Stepper
 
 _DECODED = 4
@@ -48,4 +48,5 @@ class Verifier:
 
     def check_file(self, stepper: Stepper, quantize: str | None) -> None:
         ends = range(self._prefilled + 1, len(self._tokens) + 1)
-        check_scores(self._expected, np.stack([stepper.next_logits(self._tokens[:end]) for end in ends]), quantize)
+        scores = np.stack([stepper.next_logits(self._tokens[:end]) for end in ends])
+        check_error(score_error(self._expected, scores), quantize)

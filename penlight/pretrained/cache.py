@@ -127,7 +127,8 @@ class FixedCache(Cache):
     ) -> None:
         """Without `tensors`, each layer starts from zeros of the size it needs."""
         super().__init__(layers=[_layer(kind, length, positions) for kind in kinds])
-        self._start = positions[0]
+        self._start: Any = positions[0]
+        self._length = length
         for slot, tensor in tensors:
             layer = self.layers[slot.layer]
             if slot.attribute in ("keys", "values"):
@@ -136,7 +137,13 @@ class FixedCache(Cache):
             else:
                 layer.restore(slot, tensor)
 
-    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+    def count_as_size(self) -> None:
+        """For models that slice with the number of tokens seen, or compare it, as they could not with a tensor."""
+        self._start = self._start.item()
+        torch._check(self._start >= 0)
+        torch._check(self._start < self._length)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._start
 
     def tensors(self) -> dict[Slot, Tensor]:

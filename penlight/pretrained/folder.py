@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from penlight.errors import ModelFileError
+from penlight.errors import ModelFileError, PenlightError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -36,16 +36,21 @@ class FolderFormat:
         if not (path := folder / self.manifest).is_file():
             raise ModelFileError(f"{folder} has no {self.manifest}. Give the folder that `{self.command}` wrote.")
         try:
-            document = json.loads(path.read_bytes())
-            is_newer = document["version"] > self.version
-            settings = None if is_newer else parse(document)
+            if (version := (document := json.loads(path.read_bytes()))["version"]) > self.version:
+                raise ModelFileError(f"{path} was written by a newer Penlight (format {version}). Upgrade it.")
+            for name in self.files:
+                existing(folder, name)
+            return parse(document)
+        except PenlightError:
+            raise
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ModelFileError(f"{path} is damaged ({error!r}). Export the model again.") from error
-        if settings is None:
-            raise ModelFileError(f"{path} was written by a newer Penlight (format {document['version']}). Upgrade it.")
-        if missing := [name for name in self.files if not (folder / name).is_file()]:
-            raise ModelFileError(f"{folder} has no {missing[0]}. Export the model again.")
-        return settings
+
+
+def existing(folder: Path, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise ModelFileError(f"{folder} has no {name}. Export the model again.")
+    return folder / name
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
@@ -55,7 +60,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
 def read_tokenizer(folder: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
+    path = existing(folder, TOKENIZER)
     try:
-        return Tokenizer.from_file(str(folder / TOKENIZER))
+        return Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing more specific
-        raise ModelFileError(f"{folder / TOKENIZER} is damaged ({error}). Export the model again.") from error
+        raise ModelFileError(f"{path} is damaged ({error}). Export the model again.") from error

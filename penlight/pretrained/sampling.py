@@ -21,6 +21,19 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
+def penalized(logits: np.ndarray, history: Sequence[int], penalty: float) -> np.ndarray:
+    if penalty != 1:
+        logits, seen = logits.copy(), np.unique(history)
+        logits[seen] = logits[seen] * np.where(logits[seen] < 0, penalty, 1 / penalty)
+    return logits
+
+
+def best_of(logits: np.ndarray) -> int:
+    if not np.isfinite(logits[best := int(logits.argmax())]):
+        raise ExecutionError("The model's scores are not finite. Check its weights, and export it again.")
+    return best
+
+
 class Sampler:
     """Applies the repetition penalty, temperature, top-k and top-p in transformers' order."""
 
@@ -41,12 +54,7 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
-        if self._penalty != 1:
-            logits, seen = logits.copy(), np.unique(history)
-            logits[seen] = logits[seen] * np.where(logits[seen] < 0, self._penalty, 1 / self._penalty)
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise ExecutionError("The model's scores are not finite. Check its weights, and export it again.")
+        best = best_of(logits := penalized(logits, history, self._penalty))
         if self._temperature == 0:
             return best
         tokens, probabilities = self.distribution(logits)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import special
 
 from penlight.errors import ParityError
 
@@ -17,14 +16,8 @@ def score_error(expected: np.ndarray, actual: np.ndarray) -> float:
     return float((actual - expected).std(axis=-1).mean() / (expected.std(axis=-1).mean() + 1e-12))
 
 
-def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The mean Kullback-Leibler divergence, in nats."""
-    wanted, got = (special.log_softmax(scores.astype(np.float64), axis=-1) for scores in (expected, actual))
-    return float((np.exp(wanted) * (wanted - got)).sum(axis=-1).mean())
-
-
-def check_scores(expected: np.ndarray, actual: np.ndarray, quantize: str | None) -> None:
-    error, tolerance = score_error(expected, actual), _QUANTIZED_TOLERANCE if quantize else FLOAT_TOLERANCE
+def check_error(error: float, quantize: str | None) -> None:
+    tolerance = _QUANTIZED_TOLERANCE if quantize else FLOAT_TOLERANCE
     if not error <= tolerance:
         advice = "Export it in float, or with more bits." if quantize else "This is a fault in Penlight."
         raise ParityError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import os
+from fnmatch import fnmatchcase
 from typing import Any, TypeGuard
 
 import torch
@@ -57,6 +58,10 @@ class Source:
             return type(adapters.unwrapped(self.given)).__name__
         return str((self.config.architectures or [type(self.config).__name__.removesuffix("Config")])[0])
 
+    def is_for(self, head: str) -> bool:
+        """Whether transformers has such a model of this type, as for "CAUSAL_LM"."""
+        return type(self.config) in getattr(transformers, f"MODEL_FOR_{head}_MAPPING")
+
     def json(self, name: str) -> Any:
         return self.checkpoint.json(name) if self.checkpoint.name else None
 
@@ -70,7 +75,7 @@ class Source:
             if self._adapter is not None:
                 model = adapters.attached(model, self._adapter)
                 unneeded += adapters.replaced_modules(model)
-            if missing := [name for name in missing if not name.startswith(unneeded)]:
+            if missing := [name for name in missing if not any(fnmatchcase(name, f"{start}*") for start in unneeded)]:
                 raise LacksWeights(f"the checkpoint lacks {missing[0]}, which {kind} needs")
         elif any(weight.is_meta for weight in model.parameters()):
             raise UsageError("Some of the model's weights have no values. Load it without offloading, or give its id.")

@@ -37,7 +37,9 @@ class Storage:
     def of_path(cls, path: str | os.PathLike[str]) -> Storage:
         resolved = Path(path).expanduser().absolute()
         if resolved.is_dir():
-            raise ModelFileError(f"{path} is a folder. Give the path of a .tflite file.")
+            raise ModelFileError(
+                f"{path} is a folder. Give a .tflite file, or open an export with penlight.load_folder."
+            )
         if resolved.stat().st_size <= IN_MEMORY_LIMIT:
             return cls(resolved.read_bytes(), str(path))
         storage = cls._mapping(open(resolved, "rb"), str(path))  # noqa: SIM115  (closed with the Storage)

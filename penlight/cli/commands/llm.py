@@ -35,7 +35,10 @@ def add_commands(subparsers: Any) -> None:
     export.add_argument("model", help="a Hugging Face id, or a folder that save_pretrained wrote, a PEFT adapter's too")
     export.add_argument("-o", "--output", required=True, metavar="FOLDER", help="the folder to write")
     export.add_argument(
-        "--quantize", choices=("dynamic_int8", "int4", "float"), default="dynamic_int8", help="default: %(default)s"
+        "--quantize",
+        choices=("dynamic_int8", "int4", "fp16", "float"),
+        default="dynamic_int8",
+        help="default: %(default)s",
     )
     export.add_argument("--prefill-lengths", type=int, nargs="+", metavar="N", help="one signature each (20 128)")
     export.add_argument("--cache-length", type=int, metavar="N", help="prompt and reply together (default: 1024)")

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
+import os
 from typing import Any
 
 import numpy as np
 
-from penlight.cli import arrays, calls, flags, images, predictions
+from penlight.cli import arrays, calls, flags, folders, images, predictions
 from penlight.cli.output import Outcome, Summary, table, working
 from penlight.cli.paths import check_output
-from penlight.support.files import atomic_file
 from penlight.tasks.vision.photos import as_picture
 
 _FOR_CATEGORIES = ("top", "threshold", "draw")
@@ -41,17 +40,13 @@ def _row(name: str, array: np.ndarray, found: dict[str, Any]) -> list[str]:
     ]
 
 
-def _save(path: str, outputs: dict[str, np.ndarray]) -> None:
-    """numpy.savez would take an output named `file` for its own parameter."""
-    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(bytes) if array.dtype == object else array, allow_pickle=False)
-
-
 def run(arguments: argparse.Namespace) -> Outcome:
     for path in filter(None, (arguments.output, arguments.draw)):
         check_output(path, arguments.model, *(arrays.split_name(text)[1] for text in arguments.input))
+    if os.path.isdir(os.path.expanduser(arguments.model)):
+        return folders.run(arguments)
+    if os.path.exists(os.path.expanduser(arguments.model)):
+        flags.refuse(arguments, folders.FLAGS, "it is for a folder that `penlight export` wrote")
     if arguments.draw is not None:
         predictions.format_of(arguments.draw)
     if not flags.has_photo(arguments):
@@ -60,7 +55,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         given = arrays.given_inputs(arguments.shape, arguments.input)
         signature = calls.open_signature(arguments.model, arguments.signature)
         inputs, invented = calls.inputs_for(signature, given, arguments.mean, arguments.std)
-        (outputs,) = calls.outputs_of(signature, [inputs], arguments.threads)
+        (outputs,) = calls.outputs_of(signature, [inputs], arguments.threads or 1)
     described = {name: _describe(array) for name, array in outputs.items()}
     data: dict[str, object] = {"signature": signature.interface.name, "made_up": invented, "outputs": described}
     header = ("output", "type", "min", "mean", "max", "max at", "values")
@@ -80,6 +75,6 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if invented:
         summary.append(f"Made-up inputs: {', '.join(invented)}. Give real ones with --input.")
     if arguments.output is not None:
-        _save(arguments.output, outputs)
+        arrays.save(arguments.output, outputs)
         summary.append(f"Wrote {arguments.output}")
     return Outcome(data, summary)

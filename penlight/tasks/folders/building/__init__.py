@@ -1,0 +1,1 @@
+"""What tasks share as they are exported."""

@@ -1,0 +1,1 @@
+"""One file for each kind of model. Only its `build` may import torch or transformers."""
