@@ -50,21 +50,24 @@ def eager_perplexity(model, tokens: list[int], window: int = CACHE_LENGTH) -> fl
     return float((total / (len(tokens) - 1)).exp())
 
 
-def export_cost(model: str, scheme: str, folder: Path, rival_python: str | None) -> str:
+def process_cost(command: list) -> str:
     """From the start of a fresh process to its end. Memory is the sum over it and its children."""
-    if scheme == RIVAL:
-        command = [rival_python, "-c", RIVAL_EXPORT, model, folder]
-    else:
-        command = [sys.executable, "-m", "penlight", "llm", "export", model, "-o", folder, "--quantize", scheme]
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, resident_bytes(process.pid))
             time.sleep(0.05)
     if process.returncode:
-        sys.exit(f"The export for {scheme} failed.")
-    size = (folder / "model.litertlm").stat().st_size
-    return f"{time.perf_counter() - start:.0f} s | {peak / 1e9:.2f} GB | {size / 1e6:.0f} MB"
+        sys.exit(f"This failed: {' '.join(map(str, command))}")
+    return f"{time.perf_counter() - start:.0f} s | {peak / 1e9:.2f} GB"
+
+
+def export_cost(model: str, scheme: str, folder: Path, rival_python: str | None) -> str:
+    if scheme == RIVAL:
+        command = [rival_python, "-c", RIVAL_EXPORT, model, folder]
+    else:
+        command = [sys.executable, "-m", "penlight", "llm", "export", model, "-o", folder, "--quantize", scheme]
+    return f"{process_cost(command)} | {(folder / 'model.litertlm').stat().st_size / 1e6:.0f} MB"
 
 
 def rates(prefill, decode) -> tuple[float, float]:

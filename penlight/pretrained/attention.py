@@ -51,7 +51,8 @@ def _visible_length(mask: Value) -> Dim:
     shown = ops.reduce_max(ops.reshape(mask, (-1, mask.shape[-1])), 0)
     counts = ops.cumsum(ops.cast(shown <= 0.0, I32), 0)
     last = ops.reduce_max(ops.where(shown > _HIDDEN, counts, 1))
-    return ops.bind_size(ops.minimum((last + (_GROWTH - 1)) // _GROWTH * _GROWTH, ops.reduce_max(counts)))
+    length = ops.minimum((last + (_GROWTH - 1)) // _GROWTH * _GROWTH, ops.reduce_max(counts))
+    return ops.bind_size(length - 1) + 1  # which is known not to be empty
 
 
 @lowers(attend)

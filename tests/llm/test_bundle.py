@@ -8,7 +8,7 @@ from penlight.llm import template
 from penlight.llm.bundle_template import bundle_template
 from penlight.llm.folder import Manifest
 from tests.llm import tiny
-from tests.llm.runtime import open_engine
+from tests.llm.runtime import open_engine, printable
 
 # Each uses what some published templates do. LiteRT-LM can run only the first three as they are.
 TEMPLATES = {
@@ -44,10 +44,6 @@ CHAT = [
 def engine(folder):
     with open_engine(folder) as opened:
         yield opened
-
-
-def printable(text):
-    return "".join(c for c in text if c.isascii() and c.isprintable())
 
 
 @pytest.mark.parametrize("prompt", ["Hi", "A prompt that is longer than two chunks."])

@@ -63,16 +63,16 @@ class Whisper(Seq2Seq):
         samples = read_audio(audio, sample_rate, self._rate)
         recording, duration = _Recording(samples, *self._framing), len(samples) / self._rate
         is_long, frame_seconds = recording.frames > recording.window_frames, self._framing[1] / self._rate
-        stamps = self._timestamps if timestamps or is_long else None
+        stamps = self._timestamps
         segments, tokens, frame = list[Segment](), list[int](), 0
         with self._lock:
             starts = range(0, recording.frames, recording.window_frames) if is_long else ()
             peak = max((self._features(recording, start, _SILENCE)[1] for start in starts), default=_SILENCE)
-            while frame * frame_seconds < duration and frame < recording.frames:
+            while frame < recording.frames:
                 progress.announce(f"Listening at {frame * frame_seconds:.0f} of {duration:.0f} s")
                 self._encode(features=self._features(recording, frame, peak)[0])
                 code = code or self._detected()
-                written = self._transcribe(code, translate, stamps)
+                written = self._transcribe(code, translate, stamps if timestamps or is_long else None)
                 frames = min(recording.window_frames, recording.frames - frame)
                 parts, covered = stamps.split(written, frames) if stamps else ([(0, frames, written)], frames)
                 for *ends, part in parts:

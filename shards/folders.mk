@@ -1,0 +1,2 @@
+# Exported folders of pretrained models, and of more architectures from small configs.
+SHARDS += folders
