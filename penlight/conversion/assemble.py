@@ -92,7 +92,7 @@ def assemble(signatures: Sequence[Fitted], options: Options, timings: Timings | 
     timings = Timings() if timings is None else timings
     parts, interfaces, explicit = zip(*(_part(fitted, options, timings) for fitted in signatures), strict=True)
     with timings.stage("write"):
-        model = apply_fake_quant(splice(parts))
+        model = apply_fake_quant(splice(parts, options.target.spare_memory))
         edit.set_metadata(model, metadata.METADATA_NAME, metadata.encode(interfaces))
         for name, initial in {name: initial for state in explicit for name, initial in state.items()}.items():
             if (array := initial.load()).any():

@@ -23,6 +23,7 @@ FAKE_QUANT = "custom_call.penlight_fake_quant"
 """The custom op that says where a PT2E model rounds an activation. Its options hold the grid, as JSON."""
 ON_GRID = "/dequantized"
 """Ends the name of a float constant that a PT2E model holds as integers."""
+_LARGE_STATE = 256
 
 
 class Data(Protocol):
@@ -140,11 +141,25 @@ class _Splicer:
         graph.inputs = [t for i, t in enumerate(graph.inputs) if i not in {v.input for v in variables}]
         graph.outputs = [t for i, t in enumerate(graph.outputs) if i not in {v.output for v in variables}]
 
-    def initializer(self, variables: Sequence[Variable]) -> int:
+    def _initial_value(self, graph: schema.SubGraphT, name: str, initial: Data, expands: bool) -> int:
+        kind = tensor_type(initial.dtype)
+        array = initial.load() if expands and initial.size >= _LARGE_STATE else None
+        if array is None or not (array == array.flat[0]).all():
+            return edit.add_tensor(graph, name, initial.shape, kind, self.constant(initial))
+        parts = array.flat[:1].tobytes(), np.array(initial.shape, np.int32).tobytes()
+        number = edit.add_tensor(graph, f"{name}/fill", [1], kind, self.buffer(parts[0], parts[0]))
+        shape = edit.add_tensor(
+            graph, f"{name}/shape", [array.ndim], schema.TensorType.INT32, self.buffer(parts[1], parts[1])
+        )
+        value = edit.add_tensor(graph, name, initial.shape, kind)
+        graph.operators.append(edit.new_operator(self.model, "BROADCAST_TO", [number, shape], [value], version=2))
+        return value
+
+    def initializer(self, variables: Sequence[Variable], expands: bool) -> int:
         graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[], name=b"initialize")
         for name, initial in {variable.name: variable.initial for variable in variables}.items():
             handle, lookup = self._handle(graph, name)
-            value = edit.add_tensor(graph, name, initial.shape, tensor_type(initial.dtype), self.constant(initial))
+            value = self._initial_value(graph, name, initial, expands)
             graph.operators += [lookup, edit.new_operator(self.model, "ASSIGN_VARIABLE", [handle, value], [])]
         self.model.subgraphs.append(graph)
         self.runtime_version = max(self.runtime_version, (2, 6, 0))
@@ -168,12 +183,15 @@ class _Splicer:
         )
 
 
-def splice(parts: Sequence[Part]) -> schema.ModelT:
-    """One model with a signature for each part. Equal constants share a buffer, and equal names a variable."""
+def splice(parts: Sequence[Part], expands_state: bool = True) -> schema.ModelT:
+    """One model with a signature for each part. Equal constants share a buffer, and equal names a variable.
+
+    With `expands_state`, a large state that starts as one number throughout is stored as that number.
+    """
     splicer = _Splicer()
     mains = [splicer.add(part) for part in parts]
     if variables := [variable for part in parts for variable in part.variables]:
-        initializer = splicer.initializer(variables)
+        initializer = splicer.initializer(variables, expands_state)
         for graph, part in zip(mains, parts, strict=True):
             if part.variables:
                 splicer.wire_variables(graph, part.variables, initializer)

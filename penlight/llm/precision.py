@@ -17,7 +17,7 @@ from penlight.quantize import Recipe
 from penlight.quantize.observed import Observed
 
 _GENERATED_TEXTS, _GENERATED_LENGTH, _SENSITIVITY_TEXTS = 32, 64, 3
-_SHARE_IN_EIGHT_BITS = 0.08
+_SHARE_IN_EIGHT_BITS, _LONG_BLOCK = 0.16, 64
 
 
 def centre_head(model: PreTrainedModel, tokens: Sequence[int]) -> None:
@@ -57,7 +57,10 @@ def calibrate(
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     precise = [path for path, module in owner.named_modules() if module in ends]
     precise += _most_sensitive(owner, texts, set(precise))
-    return Recipe("int4", dict.fromkeys(precise, "dynamic_int8")), observed
+    # Longer blocks are faster, and calibration leaves accuracy to spare.
+    is_even = all(len(inputs.loudness) % _LONG_BLOCK == 0 for inputs in observed.values())
+    block_size = _LONG_BLOCK if is_even else _LONG_BLOCK // 2
+    return Recipe("int4", dict.fromkeys(precise, "dynamic_int8"), block_size=block_size), observed
 
 
 def _continued(model: PreTrainedModel, openings: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -35,6 +35,8 @@ class Target:
     loops: bool = True
     """Without them, recurrent layers are unrolled."""
     variables: bool = True
+    spare_memory: bool = True
+    """Whether to build a state's first value in memory rather than store it."""
     several_signatures: bool = True
     keeps_nan: bool = False
     """Whether it is worth ops to pass NaN through the builtins that drop it."""

@@ -211,3 +211,69 @@ def test_a_tensor_that_a_function_closes_over_may_be_state():
 
     assert [edge(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2], [4, 4]]
     assert total.tolist() == [0, 0]
+
+
+def _at_a_number(cache, place, x):
+    cache[:, :, place.item()] = x[:, :, 0]
+
+
+def _at_a_scalar(cache, place, x):
+    cache[..., place[0], :] = x[:, :, 0]
+
+
+def _in_one_layer(cache, place, x):
+    cache[1, :, place] = x[0]
+
+
+def _at_several_places(cache, place, x):
+    cache[:, :, torch.cat([place - 2, place + 1])] = torch.cat([x, -x], 2)
+
+
+WRITES = {
+    "index_copy": lambda cache, place, x: cache.index_copy_(2, place + torch.arange(20), x.expand(-1, -1, 20, -1)),
+    "scatter": lambda cache, place, x: cache.scatter_(2, place.view(1, 1, 1, 1).expand_as(x), x),
+    **{write.__name__: write for write in (_at_a_number, _at_a_scalar, _in_one_layer, _at_several_places)},
+}
+
+
+class Streaming(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("cache", torch.zeros(2, 3, 512, 16))
+        self.register_buffer("place", torch.zeros(1, dtype=torch.long))
+
+    def forward(self, x):
+        self.write(self.cache, self.place, x)
+        self.place += 1
+        return torch.arange(512.0) @ self.cache
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_large_state_of_zeros_is_not_stored_and_is_written_in_place(name):
+    model = Streaming(WRITES[name])
+
+    edge = penlight.convert(model, torch.randn(2, 3, 1, 16))
+
+    assert edge.report.size_bytes < model.cache.nbytes / 10
+    counts = edge.report.op_counts
+    assert "DYNAMIC_UPDATE_SLICE" in counts and not {"GATHER", "TRANSPOSE", "UNSORTED_SEGMENT_MAX"} & set(counts)
+    for _ in range(4):
+        assert_parity(edge, model, (torch.randn(2, 3, 1, 16),))
+
+
+@pytest.mark.parametrize("options", [{}, {"integer_only": True}])
+def test_a_state_that_is_not_stored_is_quantized_too(options):
+    class Echo(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("past", torch.full((1, 512), 0.5))
+
+        def forward(self, x):
+            self.past = (self.past + x) / 2
+            return self.past + x
+
+    samples = [(torch.rand(1, 512),) for _ in range(16)]
+    edge = penlight.convert(Echo(), samples[0], quantize="int8", calibration=samples, **options)
+
+    np.testing.assert_allclose(edge(*samples[0]), Echo()(*samples[0]), atol=0.03)

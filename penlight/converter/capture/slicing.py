@@ -95,14 +95,13 @@ def _axes_taken(item: object) -> int:
     return item.dim() if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8) else 1
 
 
-def _slices_by_axis(items: Sequence[object], rank: int) -> Iterator[tuple[int, int, slice]]:
-    """(place in the index, axis, slice)."""
+def axes_indexed(items: Sequence[object], rank: int) -> Iterator[tuple[int, int]]:
+    """(place in the index, first axis). Nothing for an index that torch will refuse, or that holds NumPy's types."""
     axis, spare = 0, rank - sum(map(_axes_taken, items))
     if spare < 0 or any(type(item).__module__ == "numpy" for item in items) or sum(i is ... for i in items) > 1:
         return
     for place, item in enumerate(items):
-        if isinstance(item, slice):
-            yield place, axis, item
+        yield place, axis
         axis += spare if item is Ellipsis else _axes_taken(item)
 
 
@@ -127,8 +126,8 @@ class ExactSlices(TorchFunctionMode):
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             x, index, *value = args
             items = list(index) if isinstance(index, tuple) else [index]
-            for place, axis, part in list(_slices_by_axis(items, x.dim())):
-                if (sliced := _exact_slice(x, axis, part)) is not None:
+            for place, axis in list(axes_indexed(items, x.dim())):
+                if isinstance(part := items[place], slice) and (sliced := _exact_slice(x, axis, part)) is not None:
                     x, items[place] = sliced, slice(None)
             return func(*args) if x is args[0] else func(x, tuple(items), *value)
         if func is torch.nn.functional.pad and kwargs.get("mode", "constant") == "constant":

@@ -123,19 +123,12 @@ def index_put(x: Value, indices: list[Value | None], values: Value, accumulate: 
     shape = k.with_axis(merged.shape, axis, *positions.shape)
     values = ops.broadcast_to(ops.reshape(values, values.shape[max(values.rank - len(shape), 0) :]), shape)
     values = ops.reshape(values, k.with_axis(merged.shape, axis, positions.size))
-    written = _put_along(merged, axis, ops.flatten(positions), values, accumulate)
+    written = ops.put_along(merged, axis, ops.flatten(positions), values, accumulate)
     return ops.transpose(ops.reshape(written, indexed.arranged.shape), np.argsort(indexed.order).tolist())
-
-
-def _put_along(x: Value, axis: int, positions: Value, values: Value, accumulate: bool) -> Value:
-    if positions.size == 1 and not accumulate:
-        return ops.update_slice(x, values, axis, positions)
-    rows = ops.put_rows(ops.moveaxis(x, axis, 0), positions, ops.moveaxis(values, axis, 0), accumulate=accumulate)
-    return ops.moveaxis(rows, 0, axis)
 
 
 @lowers(aten.index_copy.default)
 def index_copy(x: Value, axis: int, positions: Value, values: Value) -> Value:
     if x.rank == 0:
         return ops.reshape(values, ()) if values.size == 1 else x
-    return _put_along(x, axis, ops.flatten(positions), ops.with_rank(values, x.rank), accumulate=False)
+    return ops.copy_along(x, axis, ops.flatten(positions), ops.with_rank(values, x.rank))

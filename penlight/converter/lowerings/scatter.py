@@ -28,6 +28,14 @@ def _write(x: Value, rows: Value, updates: Value, reduction: str | None, include
     return ordering.reduce_rows(x, rows, updates, _REDUCTIONS.get(reduction, reduction), include_self=include_self)
 
 
+def _whole_rows(x: Value, axis: int, indices: Value) -> Value | None:
+    """The places along the axis, if they were only expanded over all the others."""
+    if (node := indices.made_by(k.broadcast_to)) is None or k.with_axis(indices.shape, axis, x.shape[axis]) != x.shape:
+        return None
+    places = ops.with_rank(node.operands[0], x.rank)
+    return ops.flatten(places) if places.shape == k.with_axis((1,) * x.rank, axis, indices.shape[axis]) else None
+
+
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
 def scatter(
     x: Value, axis: int, indices: Value, source: Operand, reduce: str | None = None, *, include_self: bool = True
@@ -40,6 +48,8 @@ def scatter(
     updates = ops.broadcast_to(updates, indices.shape) if updates.rank == 0 else updates
     for other, size in enumerate(indices.shape):
         updates = ops.narrow(updates, other, 0, size)
+    if reduce is None and (rows := _whole_rows(target, axis, indices)) is not None:
+        return ops.reshape(ops.copy_along(target, axis, rows, updates), x.shape)
     places = ops.flat_index(ops.coordinates_along(indices, axis), target.shape)
     return ops.reshape(_write(ops.flatten(x), ops.flatten(places), ops.flatten(updates), reduce, include_self), x.shape)
 

@@ -140,6 +140,12 @@ def slice_scatter(x: Value, update: Value, axis: int, start: Dim | None, end: Di
 
 @lowers(aten.select_scatter.default)
 def select_scatter(x: Value, update: Value, axis: int, index: Dim) -> Value:
+    node = update.made_by(k.dynamic_update_slice)
+    if node and x.rank <= 5 and node.operands[0] is select(x, axis, index):  # as in cache[layer, :, position] = keys
+        _, part, begin = node.operands
+        starts = [ops.pick(begin, 0, other) for other in range(update.rank)]
+        starts.insert(axis, ops.as_value(_position(index, x.shape[axis]), begin.dtype))
+        return k.dynamic_update_slice(x, ops.unsqueeze(part, axis), ops.stack(starts, 0))
     return slice_scatter(x, ops.unsqueeze(update, axis), axis, index, None, 1)
 
 

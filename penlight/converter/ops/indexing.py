@@ -16,6 +16,7 @@ from penlight.converter.ops.shapes import (
     along,
     broadcast_to,
     flatten,
+    moveaxis,
     narrow,
     pad_axis,
     reshape,
@@ -24,6 +25,8 @@ from penlight.converter.ops.shapes import (
     with_rank,
 )
 from penlight.converter.ops.values import Operand, arange, as_value, cast, full
+
+_MOST_WRITES, _LARGE = 16, 1 << 14
 
 
 def _never_negative(x: Value) -> bool:
@@ -108,3 +111,27 @@ def nonzero(x: Value) -> Value:
     if mask.rank == 0:
         return full((nonzero(flatten(mask)).shape[0], 0), 0, I64)
     return k.nonzero(mask, defines=(builder.current().new_size(),))
+
+
+def put_along(x: Value, axis: int, positions: Value, values: Value, accumulate: bool) -> Value:
+    """A few rows of a large tensor are written one by one, which the runtime can do in place."""
+    count = positions.size
+    is_few = dims.is_static((count, x.size)) and 0 < count <= _MOST_WRITES and x.size >= _LARGE * count
+    if accumulate or not (count == 1 or is_few):
+        rows = put_rows(moveaxis(x, axis, 0), positions, moveaxis(values, axis, 0), accumulate=accumulate)
+        return moveaxis(rows, 0, axis)
+    for row in range(count):
+        x = update_slice(x, narrow(values, axis, row, 1), axis, narrow(positions, 0, row, 1))
+    return x
+
+
+def copy_along(x: Value, axis: int, positions: Value, values: Value) -> Value:
+    """For positions that may not be negative. Those of `start + arange(n)` are written in one piece."""
+    source = positions
+    while node := source.made_by(k.cast, k.reshape):
+        source = node.operands[0]
+    if (node := source.made_by(k.add)) and source.dtype in (I32, I64):
+        for start, steps in (node.operands, node.operands[::-1]):
+            if start.size == 1 and steps.constant is not None and (np.diff(steps.constant.load().ravel()) == 1).all():
+                return update_slice(x, values, axis, narrow(positions, 0, 0, 1)) if steps.size else x
+    return put_along(x, axis, positions, values, accumulate=False)

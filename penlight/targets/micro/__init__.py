@@ -48,6 +48,7 @@ TARGET = Target(
     "micro",
     "TFLite Micro",
     several_signatures=False,
+    spare_memory=False,
     hybrid=False,
     scales_by_channel=lambda operator, bits: (operator, bits) != ("FULLY_CONNECTED", 16),  # in CMSIS-NN
     takes_integers=takes_integers,

@@ -37,8 +37,9 @@ def test_gemma_3_sees_a_photo_as_in_transformers(tmp_path):
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()},
     )
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    torch.nn.init.normal_(model.model.language_model.norm.weight, std=3)  # or it repeats its last token
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5 if weight.ndim == 1 else 0.2)
+    model.lm_head.weight.data[94:] *= 0.1  # so that it writes ASCII
 
     folder = penlight.export(model, tmp_path / "out", processor=processor, quantize=None)
 

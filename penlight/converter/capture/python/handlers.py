@@ -18,6 +18,7 @@ from penlight.converter.capture.python import shadows
 from penlight.converter.capture.python.arrays import TracedArray
 from penlight.converter.capture.python.interception import Interceptor, handles
 from penlight.converter.capture.python.recording import data_symbols, tensors_in, untraced
+from penlight.converter.capture.slicing import axes_indexed
 
 Function = Callable[..., Any]
 
@@ -197,7 +198,8 @@ _TAKE_SIZES = (
 @handles(*_TAKE_SIZES)
 def with_sizes(interceptor: Interceptor, func: Function, *args: Any, **kwargs: Any) -> Any:
     """Sizes that went through a tensor stay fixed if the tensor is a constant."""
-    first = 1 if args and isinstance(args[0], Tensor) and func not in (torch.arange, torch.linspace) else 0
+    first = 1 if args and isinstance(args[0], Tensor) and func is not torch.arange else 0
+    first = 2 if func is torch.linspace else first
     first = 0 if func in (torch.zeros, torch.ones, torch.empty, torch.eye, torch.randn, torch.rand) else first
     if not tensors_in((args[first:], kwargs)):
         return NotImplemented
@@ -213,10 +215,23 @@ def _size(interceptor: Interceptor, x: Any) -> Any:
     return interceptor.current(x).item() if (n := numbers(interceptor, Tensor.item, x)) is NotImplemented else n
 
 
+def _is_place(item: object) -> bool:
+    if isinstance(item, Tensor):
+        return item.ndim == 0 and item.dtype in (torch.int64, torch.int32)
+    return isinstance(item, torch.SymInt) and bool(data_symbols(item))
+
+
 @handles(Tensor.__getitem__, Tensor.__setitem__)
 def subscript(interceptor: Interceptor, func: Function, tensor: Tensor, index: Any, *value: Any) -> Any:
-    """Bounds of slices may be tensors, and indices may be traced arrays."""
+    """Bounds of slices may be tensors, indices may be traced arrays, and a place may depend on data."""
     items = index if isinstance(index, tuple) else (index,)
+    if value or any(isinstance(item, list) or getattr(item, "ndim", 0) for item in items):  # torch reads the others
+        for place, axis in axes_indexed(items, tensor.dim()):
+            if _is_place(item := items[place]):
+                row = interceptor.run(torch.select, (tensor, axis, _size(interceptor, item)), {})
+                rest = (row, (*items[:place], *items[place + 1 :]), *value)
+                result = subscript(interceptor, func, *rest)
+                return interceptor.run(func, rest, {}) if result is NotImplemented else result
     bounds = [bound for item in items if isinstance(item, slice) for bound in (item.start, item.stop, item.step)]
     if not any(isinstance(x, Tensor) for x in bounds) and not any(isinstance(x, TracedArray) for x in items):
         return NotImplemented

@@ -70,7 +70,8 @@ class Whisper(Seq2Seq):
             peak = max((self._features(recording, start, _SILENCE)[1] for start in starts), default=_SILENCE)
             while frame < recording.frames:
                 progress.announce(f"Listening at {frame * frame_seconds:.0f} of {duration:.0f} s")
-                self._encode(features=self._features(recording, frame, peak)[0])
+                features, peak = self._features(recording, frame, peak)
+                self._encode(features=features)
                 code = code or self._detected()
                 written = self._transcribe(code, translate, stamps if timestamps or is_long else None)
                 frames = min(recording.window_frames, recording.frames - frame)
