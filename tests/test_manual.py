@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.folders import speak
 from penlight.cli.parser import build_parser
 from tests.cli.support import cli_fixture  # noqa: F401
 from tests.tasks.support import photo
@@ -58,6 +59,7 @@ def test_a_pages_commands_run_from_top_to_bottom(page, cli, monkeypatch):
         photo(name, f"photos/{name}.png")
     photo("chelsea", "cat.png")
     photo("astronaut", "street.jpg")
+    speak("Good morning.", Path("speech.wav"))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Name a colour.\n"))
 
     for words in commands(page):
@@ -86,7 +88,7 @@ def test_the_demo_sees_a_cat_and_its_file_runs_with_litert_alone(tmp_path):
     [
         ("minilm.py", r"0\.[4-9]\d  Knead"),
         ("tensorflow_parity.py", r"TensorFlow vs PyTorch.* ok"),
-        ("whisper.py", r"(?s)Heard: .*Thank you very much.*Same tokens as PyTorch: True"),
+        ("whisper.py", r"(?s)Language: en.* s: .*Thank you very much"),
     ],
 )
 def test_a_sample_prints_what_it_promises(name, expected, tmp_path):

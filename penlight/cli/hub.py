@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -123,4 +124,9 @@ def load_pretrained(source: str, auto_class: str | None, trusted: bool) -> tuple
     for part in (module.config for module in model.modules() if hasattr(getattr(module, "config", None), "use_cache")):
         part.use_cache = False
     notes = weight_notes(source, type(model).__name__, missing, unused)
+    if checkpoint.file("modules.json"):
+        notes.append(
+            "No output of this file is the model's sentence embedding, which sentence-transformers pools afterwards. "
+            f"For a file that gives it, run: penlight export {shlex.quote(source)} -o FOLDER"
+        )
     return Loaded(model, () if kwargs else None, kwargs, notes), preprocessor

@@ -25,6 +25,7 @@ from penlight.quantize import Recipe
 from penlight.quantize.observed import Observed
 from penlight.runtime.edge_model import EdgeModel
 from penlight.support import progress
+from penlight.support.memory import release_memory
 
 _VERIFIED_TOKENS = 32
 _CALIBRATION_WINDOW, _MOST_CALIBRATION_TOKENS = 256, 4096
@@ -93,6 +94,7 @@ class Built:
             progress.announce("Calibrating")
             precision.centre_head(model, tokens)
             quantization = precision.calibrate(model, plan.quantize, *_texts(model, tokenizer, manifest, plan))
+            release_memory()
         decoder = Decoder(model, takes_embeddings, trims=not plan.static)
         self.verifier.check_decoder(decoder)
         self.names = names_of(decoder.slots)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import os
 import warnings
 from collections.abc import Iterable
@@ -25,6 +24,7 @@ from penlight.pretrained.source import LacksWeights, Name, Source, backend_of
 from penlight.pretrained.stepper import Stepper
 from penlight.support import progress
 from penlight.support.files import atomic_folder
+from penlight.support.memory import release_memory
 
 SCHEMES = ("dynamic_int8", "int4", "fp16", None)
 
@@ -63,7 +63,7 @@ def export(
             template = bundle_template(manifest)
             built = Built(model, backend, manifest, plan)
         del model
-        gc.collect()  # so that the float weights and the runtime's need not fit in memory together
+        release_memory()  # so that the float weights and the runtime's need not fit in memory together
         progress.announce("Checking the file")
         built.write(partial / MODEL)
         built.verifier.check_file(Stepper(partial / MODEL, torch.get_num_threads()), quantize)

@@ -60,6 +60,12 @@ def _comparison(name: str) -> Kernel:
     return _numpy(name, name, NUMBERS, shape=lambda a, b: TensorType(_broadcast(a, b).shape, BOOL), max_rank=4)
 
 
+def _power(xp: Any, base: Any, exponent: Any) -> Any:
+    if base.dtype == F32:
+        return xp.power(base, exponent)
+    return xp.where((exponent < 0) & (xp.abs(base) != 1), 0, xp.power(base, xp.abs(exponent))).astype(base.dtype)
+
+
 def _bounded(name: str) -> Kernel:
     return _pointwise(name.lower())(lambda xp, x: activate(xp, x, name))
 
@@ -84,7 +90,7 @@ add = _arithmetic("add", "add")
 sub = _arithmetic("sub", "subtract")
 mul = _arithmetic("mul", "multiply")
 div = _arithmetic("div", "divide", FLOAT)
-power = _numpy("pow", "power", max_rank=4)
+power = _pointwise("pow", max_rank=4)(_power)
 maximum = _numpy("maximum", "maximum", NUMBERS, max_rank=5)
 minimum = _numpy("minimum", "minimum", NUMBERS, max_rank=5)
 floor_div = _numpy("floor_div", "floor_divide", (I32,), max_rank=4)

@@ -23,6 +23,7 @@ from penlight.pretrained.source import LacksWeights, Source, backend_of
 from penlight.quantize import Recipe
 from penlight.quantize.observed import Observed
 from penlight.support import progress
+from penlight.support.memory import release_memory
 from penlight.tasks.folders.task import FORMAT, Task
 
 
@@ -109,6 +110,7 @@ class Job:
                 edge.export(self.folder / file)
                 del edge
             progress.announce("Checking the folder against transformers")
+            release_memory()
             error = error_of(self._task(self.folder, settings, torch.get_num_threads()))
             if error <= self._task.close_error:
                 break

@@ -23,6 +23,7 @@ from penlight.pretrained.scores import score_error
 from penlight.pretrained.stepper import Stepper
 from penlight.runtime.interface import DEFAULT_SIGNATURE
 from penlight.support import progress
+from penlight.support.memory import release_memory
 from penlight.tasks.folders.building.job import Job
 from penlight.tasks.folders.building.pixels import Pixels, as_one_tile
 from penlight.tasks.folders.building.samples import PHOTO
@@ -39,6 +40,13 @@ def _features(model: Any, pixels: Tensor) -> Tensor:
     else:
         rows = inner.get_image_features(pixel_values=pixels, return_dict=True).pooler_output[0]
     return rows.reshape(1, -1, rows.shape[-1])  # type: ignore[no-any-return]
+
+
+def _drop_decoder_layers(model: Any) -> None:
+    """Their memory goes to the vision tower's conversion."""
+    for part in model.get_decoder().children():
+        if isinstance(part, torch.nn.ModuleList):
+            del part[:]
 
 
 def _asking(question: str) -> list[dict[str, Any]]:
@@ -73,6 +81,7 @@ class VisionDecoder:
             plan = dataclasses.replace(plan, prefill_lengths=sorted({plan.prefill_lengths[0], whole}))
         self._cache_length, self._built = plan.cache_length, Built(model, self._backend, self._chat, plan, True)
         self._built.write(job.folder / MODEL)
+        _drop_decoder_layers(model)
         job.schemes = ["dynamic_int8" if scheme == "int4" else scheme for scheme in job.schemes]
         embed, token = model.get_input_embeddings(), torch.zeros(1, 1, dtype=torch.int32)
         job.signature(
@@ -118,6 +127,7 @@ class VisionDecoder:
 
     def write_bundle(self) -> None:
         progress.announce("Writing the bundle")
+        release_memory()
         folder, names = self._job.folder, self._built.names
         with self._built.for_bundle(folder) as decoder:
             write_bundle(
