@@ -125,8 +125,8 @@ def load_pretrained(source: str, auto_class: str | None, trusted: bool) -> tuple
         part.use_cache = False
     notes = weight_notes(source, type(model).__name__, missing, unused)
     if checkpoint.file("modules.json"):
-        notes.append(
+        notes += (
             "No output of this file is the model's sentence embedding, which sentence-transformers pools afterwards. "
-            f"For a file that gives it, run: penlight export {shlex.quote(source)} -o FOLDER"
+            f"For a file that gives it, run: penlight export {shlex.quote(source)} -o FOLDER",
         )
     return Loaded(model, () if kwargs else None, kwargs, notes), preprocessor

@@ -64,7 +64,7 @@ def write_bundle(
 def _executor_metadata(cached: Sequence[str], whole_images: bool) -> bytes:
     """What the runtime cannot guess from names."""
     metadata = executor_metadata_pb2.ExecutorMetadata()
-    kinds = {
+    kinds: dict[str, dict[str, object]] = {
         KEYS: {"type": "TYPE_GLOBAL_KEY_CACHE", "sequence_axis": 2},
         VALUES: {"type": "TYPE_GLOBAL_VALUE_CACHE", "sequence_axis": 3},
         STATE: {"type": "TYPE_LINEAR_ATTENTION"},

@@ -45,9 +45,11 @@ class Decoder(nn.Module):
         self.slots = list(found)
         return [torch.zeros(tensor.shape) for tensor in found.values()]
 
-    def inputs(self, tokens: Sequence[int], start: int, length: int, cache_length: int) -> tuple[Tensor, ...]:
-        ids, *others = map(torch.from_numpy, step_inputs(tokens, start, length, cache_length).values())
-        return self.model.get_input_embeddings()(ids) if self.takes_embeddings else ids, *others
+    def inputs(
+        self, tokens: Sequence[int], start: int, length: int, cache_length: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ids, positions, mask = map(torch.from_numpy, step_inputs(tokens, start, length, cache_length).values())
+        return self.model.get_input_embeddings()(ids) if self.takes_embeddings else ids, positions, mask
 
     def forward(self, tokens: Tensor, input_pos: Tensor, mask: Tensor, *cached: Tensor) -> tuple[Tensor, ...]:
         """The logits, and then the cache's tensors."""

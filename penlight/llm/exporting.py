@@ -57,9 +57,9 @@ def export(
                     f"{source.architecture} has no language-model head. Load it with AutoModelForCausalLM."
                 )
             plan = Plan.of(source.config, quantize, cache_length, prefill_lengths, calibration, static)
-            tokenizer = source.tokenizer()
-            backend, model = backend_of(tokenizer), _decoder_of(source)
-            manifest = manifest_of(model, tokenizer, tokenizer.chat_template)
+            loaded = source.tokenizer()
+            backend, model = backend_of(loaded), _decoder_of(source)
+            manifest = manifest_of(model, loaded, loaded.chat_template)
             template = bundle_template(manifest)
             built = Built(model, backend, manifest, plan)
         del model

@@ -86,7 +86,7 @@ def _most_sensitive(owner: nn.ModuleDict, texts: Sequence[Sequence[int]], exclud
     layers = {path: layer for path, layer in linear_layers(owner).items() if path not in excluded}
     harm = dict.fromkeys(layers, 0.0)
 
-    def watch(path: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def watch(path: str, layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         noise = inputs[0].detach().abs().mean(-1).square() * layer.weight.square().mean() * inputs[0].shape[-1]
 
         def add(slope: Tensor) -> None:
@@ -102,7 +102,7 @@ def _most_sensitive(owner: nn.ModuleDict, texts: Sequence[Sequence[int]], exclud
             logits = owner["model"](input_ids=ids[None, :-1], use_cache=False).logits[0]
             nn.functional.cross_entropy(logits, ids[1:], reduction="sum").backward()
     sizes = {path: layer.weight.numel() for path, layer in layers.items()}
-    chosen, room = [], _SHARE_IN_EIGHT_BITS * sum(sizes.values())
+    chosen, room = list[str](), _SHARE_IN_EIGHT_BITS * sum(sizes.values())
     for path in sorted(layers, key=lambda path: -harm[path] / sizes[path]):
         if harm[path] > 0 and sizes[path] <= room:
             chosen, room = [*chosen, path], room - sizes[path]

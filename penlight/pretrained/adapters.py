@@ -32,14 +32,14 @@ def base_of(checkpoint: Checkpoint) -> Checkpoint | None:
 def attached(model: nn.Module, adapter: Checkpoint) -> nn.Module:
     class OntoModel:
         @staticmethod
-        def from_pretrained(name: str, **_: object) -> nn.Module:
+        def from_pretrained(name: str, /, **_: object) -> nn.Module:
             with warnings.catch_warnings(action="ignore"):
                 # PEFT only warns, and goes on with an adapter that does nothing.
                 warnings.filterwarnings("error", "(?s).*missing adapter keys")
                 return peft.PeftModel.from_pretrained(model, name, torch_device="cpu")  # type: ignore[no-any-return]
 
     peft = _peft()
-    return adapter.load(OntoModel, "adapter", "Check that it was trained on the model that it names.")
+    return adapter.load(OntoModel(), "adapter", "Check that it was trained on the model that it names.")
 
 
 def replaced_modules(model: nn.Module) -> tuple[str, ...]:

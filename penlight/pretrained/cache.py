@@ -70,8 +70,8 @@ class StateLayer(LinearAttentionLayer):
 
     def restore(self, slot: Slot, tensor: Tensor) -> None:
         """A sequence starts from zeros, so that a runtime need not clear the state."""
-        getattr(self, slot.attribute)[slot.index] = tensor * (self._positions[0] > 0)
-        self.has_previous_state[slot.index] = True
+        getattr(self, slot.attribute)[slot.number] = tensor * (self._positions[0] > 0)
+        self.has_previous_state[slot.number] = True
 
     def update_conv_state(self, inputs: Tensor, state_idx: int = 0, conv_kernel_size: int = 0, **_: Any) -> Tensor:
         """Returns the inputs after the earlier ones, and keeps the last that are not padding."""
@@ -112,7 +112,7 @@ class Slot(NamedTuple):
 
     layer: int
     attribute: str
-    index: int = 0
+    number: int = 0
 
 
 def _layer(kind: LayerKind, length: int, positions: Tensor) -> FixedLayer | StateLayer | DummyLayer:
@@ -147,7 +147,7 @@ class FixedCache(Cache):
         return self._start
 
     def tensors(self) -> dict[Slot, Tensor]:
-        found = {}
+        found: dict[Slot, Tensor] = {}
         for number, layer in enumerate(self.layers):
             if isinstance(layer, FixedLayer):
                 if not layer.is_initialized:

@@ -16,7 +16,7 @@ from penlight.quantize.compensate import Moments
 from penlight.quantize.observed import Inputs, Observed
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
 
 

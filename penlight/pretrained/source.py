@@ -39,7 +39,7 @@ class Source:
     def __init__(self, model: Name | nn.Module, processor: object = None, argument: str = "processor") -> None:
         """`argument` is the name under which the user gives `processor`."""
         self._processor, self._advice = processor, f"Name one with {argument}= (--{argument} on the command line)."
-        self.given = None if _is_name(model) else model
+        self.given: Any = None if _is_name(model) else model
         self._adapter: Checkpoint | None = None
         if _is_name(model):
             self.checkpoint = Checkpoint(os.fspath(model))
@@ -69,7 +69,8 @@ class Source:
         """A working copy, with any adapter merged. The checkpoint may lack the weights that start with `unneeded`."""
         if getattr(self.config, "quantization_config", None):
             raise UsageError("The model's weights are quantized already. Export the checkpoint that they came from.")
-        if (model := self.given) is None:
+        model = self.given
+        if model is None:
             model, missing, _ = self.checkpoint.model(auto_class)
             kind = type(model).__name__
             if self._adapter is not None:

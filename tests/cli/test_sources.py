@@ -76,6 +76,7 @@ def test_a_text_model_from_the_hub_takes_shapes_and_lines_of_text(cli):
 
     assert shapes(found) == {name: [1, "length"] for name in ("input_ids", "attention_mask", "token_type_ids")}
     assert found["quantization"]["cosine"] > 0.99
+    assert any(f"penlight export {MINILM}" in note for note in found["notes"])
     assert cli.json("verify", "m.tflite", MINILM, "--min-cosine", "0.98")["ok"]
 
 

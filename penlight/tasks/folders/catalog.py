@@ -75,7 +75,7 @@ def _read(folder: Path, use: Callable[[type[Task], dict[str, Any]], Found]) -> F
 
 def described(folder: Path) -> tuple[type[Task], dict[str, Any]]:
     """A folder's task, and what its export chose and measured."""
-    return _read(folder, lambda task, found: (task, {key: found[key] for key in ("quantize", "error") if key in found}))
+    return _read(folder, lambda task, found: (task, {k: v for k, v in found.items() if k in ("quantize", "error")}))
 
 
 def load_folder(folder: str | os.PathLike[str], *, num_threads: int | None = None) -> Task:

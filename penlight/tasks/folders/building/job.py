@@ -94,7 +94,7 @@ class Job:
             _Step(self.parts, function),
             (),
             dict(samples),
-            dynamic_shapes=dynamic and dict.fromkeys(samples, dynamic),
+            dynamic_shapes=dict.fromkeys(samples, dynamic) if dynamic else None,
             output_names=outputs,
         )
 

@@ -36,7 +36,8 @@ class Pixels:
             self._mean, self._std = (torch.tensor(found[name], dtype=torch.float32) for name in ("mean", "std"))
             size = dict(processor.size) if getattr(processor, "do_center_crop", False) else {}
             before_crop = size.get("shortest_edge") or ((size["height"], size["width"]) if size else None)
-            self.framing = Framing(found["size"], int(getattr(processor, "resample", Image.BILINEAR)), before_crop)
+            resample: Any = getattr(processor, "resample", Image.Resampling.BILINEAR)
+            self.framing = Framing(found["size"], int(resample), before_crop)
             self.sample = torch.from_numpy(self.framing.pixels(PHOTO))
             if ((self.normalized(self.sample) - expected).abs().mean() * self._std.mean()) < _LARGEST_DIFFERENCE:
                 return

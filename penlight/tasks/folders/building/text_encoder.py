@@ -40,7 +40,8 @@ def add_encoder(
     usual: int | None = None,
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Returns the settings of a TextEncoder, and the last output of `encode` for each text alone."""
-    model, backend = job.parts["model"], job.store(tokenizer)
+    model: Any = job.parts["model"]
+    backend = job.store(tokenizer)
     longest, names = longest_text(model, tokenizer), ["input_ids", "attention_mask"]
     if "token_type_ids" in {*tokenizer.model_input_names} & {*inspect.signature(model.forward).parameters}:
         names.append("token_type_ids")
@@ -48,7 +49,12 @@ def add_encoder(
     # A decoder finds its last token by this.
     model.config.pad_token_id = padding = next(token for token in candidates if token is not None and token >= 0)
     model.config.use_cache = False
-    settings = {"longest": longest, "usual": min(usual or longest, longest), "inputs": names, "padding": padding}
+    settings: dict[str, Any] = {
+        "longest": longest,
+        "usual": min(usual or longest, longest),
+        "inputs": names,
+        "padding": padding,
+    }
     limited = Limited(backend, longest, settings["usual"])
     encodings = [limited.encode(text, pairs[i] if pairs else None, truncate=True) for i, text in enumerate(texts)]
 

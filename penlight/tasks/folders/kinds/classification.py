@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _activation(config: Any) -> str:
 
 class TextClassification(TextEncoder):
     name = kind = "text-classification"
-    aliases: tuple[str, ...] = ("sentiment-analysis", "sequence-classification")
+    aliases: ClassVar[tuple[str, ...]] = ("sentiment-analysis", "sequence-classification")
     takes = "a model for sequence classification"
     close_error = 0.05
 

@@ -58,7 +58,7 @@ class Ctc(Task):
     def _logits(self, samples: np.ndarray) -> np.ndarray:
         samples = np.pad(samples, (0, max(self._shortest - len(samples), 0)))
         window, context = (seconds * self._rate // self._hop for seconds in (_WINDOW_SECONDS, _CONTEXT_SECONDS))
-        parts, done = [], 0
+        parts, done = list[np.ndarray](), 0
         while True:
             progress.announce(f"Listening at {done * self._hop / self._rate:.0f} of {len(samples) / self._rate:.0f} s")
             first = max(done - context, 0)

@@ -52,6 +52,7 @@ class TextEncoder(Task):
             self._tokenizer.encode(text, pairs[i] if pairs else None, truncate) for i, text in enumerate(texts)
         ]
         batches = list(_batches([len(encoding) for encoding in encodings]))
-        results = [self._edge(**padded([encodings[i] for i in batch], self._names, self._padding)) for batch in batches]
+        feeds: Iterator[Any] = (padded([encodings[i] for i in batch], self._names, self._padding) for batch in batches)
+        results = [self._edge(**feed) for feed in feeds]
         order = np.argsort(np.concatenate(batches))
         return [np.concatenate(parts)[order] for parts in zip(*results, strict=True)]
