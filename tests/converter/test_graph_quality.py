@@ -68,3 +68,25 @@ def test_a_tied_weight_is_stored_once():
     table, norm = nn.Embedding(2000, 16), nn.LayerNorm(16)
     edge = check(lambda ids: F.linear(norm(table(ids)), table.weight) * 3, torch.tensor([[1, 2]]))
     assert edge.report.size_bytes < 1.2 * table.weight.nbytes
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_multi_head_attention_copies_no_part_of_its_packed_projection(batch):
+    layer = nn.TransformerEncoderLayer(64, 4, 32, batch_first=True).eval()
+
+    counts = check(layer, torch.randn(batch, 5, 64)).report.op_counts
+
+    assert (counts["TRANSPOSE"], counts["FULLY_CONNECTED"], counts.get("SLICE")) == (4, 6, None)
+
+
+def test_a_large_fixed_mask_is_stored_if_the_weights_dwarf_it():
+    table = nn.Embedding(40_000, 260)
+
+    def model(x):
+        bands = torch.arange(260.0) // 7
+        return x + (bands - bands[:, None]).masked_fill(bands != bands[:, None], -100.0)
+
+    x, tokens = torch.randn(260, 260), torch.arange(260) * 3
+
+    assert check(lambda tokens: model(table(tokens)), tokens).report.op_counts == {"GATHER": 1, "ADD": 1}
+    assert check(model, x).report.size_bytes < 20_000

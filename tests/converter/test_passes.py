@@ -116,6 +116,16 @@ PATTERNS = {
     "never_minus_infinity": lambda w, x: ops.where(ops.equal(ops.where(x > 0, 0.0, -9.0) + w(4), -math.inf), 1.0, x),
     "merge_reshapes": lambda w, x: ops.flatten(ops.flatten(x, 1, 2), 0, 1),
     "merge_transposes": lambda w, x: ops.swapaxes(ops.moveaxis(x, 1, 3), 0, 2),
+    "merge_transposes_around": lambda w, x: ops.moveaxis(
+        ops.unflatten(ops.swapaxes(ops.flatten(x, 0, 1), 0, 1), 1, (-1, 5)), 1, 0
+    ),
+    "merge_transposes_around, linear": lambda w, x: ops.swapaxes(
+        ops.linear(ops.flatten(ops.moveaxis(x, 2, 0), 2, 3), w(3, 20), w(3)), 0, 1
+    ),
+    "split_projection": lambda w, x: ops.chunk(k.relu(ops.linear(x, w(96, 4), w(96))) * 1, 3, 3)[::2],
+    "split_projection, heads": lambda w, x: ops.chunk(
+        ops.moveaxis(ops.unflatten(ops.linear(x, w(96, 4), w(96)), 3, (3, 2, 16)), 3, 0), 0, 3
+    ),
     "merge_broadcasts": lambda w, x: ops.broadcast_to(
         ops.broadcast_to(ops.narrow(ops.narrow(x, 1, 0, 1), 2, 0, 1), k.with_axis(x.shape, 1, 1)), x.shape
     ),

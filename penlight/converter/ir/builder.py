@@ -100,16 +100,20 @@ class Builder:
             return ()
         if sum(math.prod(t.shape) for t in types) > sum(c.size for c in inputs) + FOLD_GROWTH_LIMIT:
             return ()
+        return tuple(map(self.constant, folded_results(kernel, inputs, attrs, types)))
 
-        def result(index: int) -> Value:
-            def compute(*arrays: np.ndarray) -> Any:
-                computed = kernel.reference(np, *arrays, **attrs)
-                return computed[index] if kernel.variadic else computed
 
-            key = digest(kernel.name, attrs, index, [c.key for c in inputs])
-            return self.constant(Constant(key, *types[index], compute, inputs))
+def folded_results(
+    kernel: Kernel, inputs: Sequence[Constant], attrs: dict[str, Any], types: Sequence[TensorType]
+) -> list[Constant]:
+    def result(index: int) -> Constant:
+        def compute(*arrays: np.ndarray) -> Any:
+            computed = kernel.reference(np, *arrays, **attrs)
+            return computed[index] if kernel.variadic else computed
 
-        return tuple(map(result, range(len(types))))
+        return Constant(digest(kernel.name, attrs, index, [c.key for c in inputs]), *types[index], compute, inputs)
+
+    return list(map(result, range(len(types))))
 
 
 def current() -> Builder:

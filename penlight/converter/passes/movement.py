@@ -12,8 +12,8 @@ from penlight.converter.ir import dims
 from penlight.converter.ir.dims import Shape
 from penlight.converter.ir.dtypes import I32, I64
 from penlight.converter.ir.graph import Value
-from penlight.converter.passes.layout import matching_groups
-from penlight.converter.passes.rewrite import Rules, sole_producer
+from penlight.converter.passes.layout import inverse, matching_groups, permute
+from penlight.converter.passes.rewrite import Rules, remake, sole_producer
 
 RULES = rule = Rules()
 
@@ -30,6 +30,31 @@ def merge_transposes(x: Value, *, order: tuple[int, ...]) -> Value | None:
     if node := x.made_by(k.transpose):
         return k.transpose(node.operands[0], order=[node["order"][axis] for axis in order])
     return None
+
+
+@rule(k.transpose)
+def merge_transposes_around(x: Value, *, order: tuple[int, ...]) -> Value | None:
+    """transpose(reshape(transpose(x))) -> one transpose between reshapes, with any linear layer on the way."""
+    if (linear := sole_producer(x, k.fully_connected)) and order[-1] == x.rank - 1:
+        moved = merge_transposes_around(linear.operands[0], order=order)
+        return None if moved is None else remake(linear, (moved, *linear.operands[1:]))
+    reshape = sole_producer(x, k.reshape)
+    inner = sole_producer(reshape.operands[0], k.transpose) if reshape else None
+    groups = matching_groups(inner.result.shape, x.shape) if inner else None
+    if not inner or not groups or any(len(old) > 1 < len(new) for old, new in groups):
+        return None
+    # Both shapes are made of the same factors, each known by its axis in either.
+    sizes = {
+        (a, b): inner.result.shape[a] if len(old) > 1 else x.shape[b]
+        for old, new in groups
+        for a, b in itertools.product(old, new)
+    }
+    stored = sorted(sizes, key=lambda factor: inner["order"][factor[0]])
+    wanted = [stored.index(factor) for factor in sorted(sizes, key=lambda factor: inverse(order)[factor[1]])]
+    if len(wanted) > 4:
+        return None
+    moved = permute(k.reshape(inner.operands[0], shape=[sizes[factor] for factor in stored]), wanted)
+    return k.reshape(moved, shape=[x.shape[axis] for axis in order])
 
 
 @rule(k.broadcast_to)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 from penlight.converter import kernels as k
 from penlight.converter import ops
-from penlight.converter.ir import builder
+from penlight.converter.ir import builder, dims
 from penlight.converter.ir.dims import Shape
 from penlight.converter.ir.dtypes import F32
 from penlight.converter.ir.graph import Node, Value
 from penlight.converter.passes.fusion import is_finite, is_moderate, per_channel
-from penlight.converter.passes.layout import typical_size
+from penlight.converter.passes.layout import matching_groups, typical_size
 from penlight.converter.passes.rewrite import Rules, may_fold_into, readers, remake, sole_producer
 
 RULES = rule = Rules()
 NORMS = norm_rule = Rules()
 AFTER_FUSION = late_rule = Rules()
 """These split a layer, so its batch norm and activation must be in it by then."""
+_NARROWEST_PART, _MOST_PARTS = 32, 6
 
 
 def _scale_source(x: Value, factor: Value, depth: int = 0) -> Value | None:
@@ -41,6 +43,50 @@ def fold_scale(kernel: k.Kernel, x: Value, number: Value, *, activation: str) ->
     if activation != "NONE" or x.dtype != F32 or number.rank > x.rank or not known or not 1e-6 < abs(known) < 1e6:
         return None
     return _scale_source(x, ops.constant(float(known if kernel is k.mul else 1 / known)))
+
+
+def _part_of_layer(x: Value, axis: int, first: int, count: int, node: Node | None) -> Value | None:
+    """`x` from `first` on along an axis, by the rows of a linear layer that give it. `node` makes `x`."""
+    if node is None:
+        return None
+    source, *parameters = node.operands
+    if node.kernel is k.fully_connected:
+        is_own = may_fold_into(parameters[0]) and parameters[1].constant is not None
+        if axis != x.rank - 1 or count < _NARROWEST_PART or not is_own:
+            return None
+        return remake(node, (source, *(ops.narrow(rows, 0, first, count) for rows in parameters)))
+    above = sole_producer(source, k.fully_connected, k.reshape, k.transpose)
+    if node.kernel is k.transpose:
+        part = _part_of_layer(source, node["order"][axis], first, count, above)
+        return None if part is None else remake(node, [part])
+    for old, new in matching_groups(source.shape, x.shape) or () if above else ():
+        if len(old) == 1 and new[0] == axis and type(inner := dims.product(x.shape[i] for i in new[1:])) is int:
+            part = _part_of_layer(source, old[0], first * inner, count * inner, above)
+            return None if part is None else remake(node, [part], shape=k.with_axis(x.shape, axis, count))
+    return None
+
+
+@rule(k.strided_slice)
+def split_projection(x: Value, *, begin: Shape, size: Shape, step: tuple[int, ...]) -> Value | None:
+    """chunk(linear(x)) -> a linear layer for each part, as for packed queries, keys and values. No part is copied."""
+    node, cut = x.made_by(k.fully_connected, k.reshape, k.transpose), [i for i, n in enumerate(size) if n != x.shape[i]]
+    if node is None or len(cut) != 1 or not builder.current().owns(node):
+        return None
+    (axis,), spans = cut, set()
+    for reader in readers(x):
+        if (
+            reader is None
+            or reader.kernel is not k.strided_slice
+            or reader["size"] != size
+            or set(reader["step"]) != {1}
+        ):
+            return None
+        spans.add(reader["begin"][axis])
+    if not 1 < len(spans) <= _MOST_PARTS or not dims.is_static((*spans, size[axis])):
+        return None
+    if any(later - earlier < size[axis] for earlier, later in itertools.pairwise(sorted(spans))):
+        return None
+    return _part_of_layer(x, axis, begin[axis], size[axis], node)
 
 
 def _is_normalized(x: Value) -> bool:

@@ -1,5 +1,43 @@
 """For `target="cpu"`."""
 
+from penlight.converter.ir import builder, dims
+from penlight.converter.ir.constants import Constant
+from penlight.converter.ir.dtypes import BOOL, F32
+from penlight.converter.ir.graph import Graph, Value
+from penlight.converter.passes.rewrite import Rebuilder
 from penlight.converter.passes.targets import Fitting, delegates
 
-FITTING = Fitting(early=delegates.CPU_RULES)
+_SHARE_OF_WEIGHTS = 1 / 128
+
+
+def store_fixed_masks(graph: Graph) -> Graph:
+    """Stores the masks that were too large to fold, if they are small beside the weights.
+
+    XNNPACK has no comparisons, so computing one on each call would cut its part of the graph in two.
+    """
+    known = {value: value.constant for value in graph.reads() if value.constant is not None}
+    room, compared, masks = sum(value.size for value in known) * _SHARE_OF_WEIGHTS, set(), dict[Value, Constant]()
+    for node in graph.nodes:
+        is_fixed = not dims.symbols((*node.attrs.values(), *(result.shape for result in node.results)))
+        if node.kernel.folds and not node.regions and all(x in known for x in node.operands) and is_fixed:
+            inputs, types = [known[x] for x in node.operands], [result.type for result in node.results]
+            known.update(zip(node.results, builder.folded_results(node.kernel, inputs, node.attrs, types), strict=True))
+            if any(x.dtype == BOOL or x in compared for x in node.operands):
+                compared.update(node.results)
+            continue
+        for mask in node.operands:
+            if mask in compared and mask not in masks and mask.dtype == F32 and mask.size <= room:
+                masks[mask], room = known[mask], room - mask.size
+    return _Stored(masks).run(graph) if masks else graph
+
+
+class _Stored(Rebuilder):
+    def __init__(self, masks: dict[Value, Constant]) -> None:
+        super().__init__()
+        self.masks = masks
+
+    def read(self, value: Value) -> Value:
+        return builder.current().constant(self.masks[value]) if value in self.masks else super().read(value)
+
+
+FITTING = Fitting(first=[("store fixed masks", store_fixed_masks)], early=delegates.CPU_RULES)
