@@ -34,7 +34,8 @@ class FolderFormat:
     def read(self, folder: Path, parse: Callable[[dict[str, Any]], Settings]) -> Settings:
         """`parse` takes the manifest's JSON, and may raise whatever damage makes it raise."""
         if not (path := folder / self.manifest).is_file():
-            raise ModelFileError(f"{folder} has no {self.manifest}. Give the folder that `{self.command}` wrote.")
+            what = "is a folder that has" if folder.is_dir() else "is no folder, so it has"
+            raise ModelFileError(f"{folder} {what} no {self.manifest}. Give one that `{self.command}` wrote.")
         try:
             if (version := (document := json.loads(path.read_bytes()))["version"]) > self.version:
                 raise ModelFileError(f"{path} was written by a newer Penlight (format {version}). Upgrade it.")
