@@ -115,6 +115,7 @@ PATTERNS = {
     "clamp_as_activation": lambda w, x: ops.clip(x * 5, 0, 6) + ops.clip(x * 3, -1, 1) + ops.clip(x, 0, 0.5),
     "never_minus_infinity": lambda w, x: ops.where(ops.equal(ops.where(x > 0, 0.0, -9.0) + w(4), -math.inf), 1.0, x),
     "merge_reshapes": lambda w, x: ops.flatten(ops.flatten(x, 1, 2), 0, 1),
+    "keep_unit_axes": lambda w, x: ops.flatten(ops.swapaxes(ops.squeeze(ops.narrow(x, 1, 2, 1), 1), 1, 2), 1),
     "merge_transposes": lambda w, x: ops.swapaxes(ops.moveaxis(x, 1, 3), 0, 2),
     "merge_transposes_around": lambda w, x: ops.moveaxis(
         ops.unflatten(ops.swapaxes(ops.flatten(x, 0, 1), 0, 1), 1, (-1, 5)), 1, 0

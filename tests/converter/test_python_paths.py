@@ -222,3 +222,34 @@ def test_joined_paths_compute_what_python_does(lines):
 
 def test_a_model_without_branches_has_no_sides():
     assert coverage.all_sides(capture(torch.relu, torch.ones(2), None, None)) == set()
+
+
+class NotesItsShift(nn.Module):
+    def __init__(self, reads_it_first):
+        super().__init__()
+        self.shift, self.reads_it_first = 2, reads_it_first
+
+    def forward(self, x):
+        before, self.shift = self.shift, min(len(x), 1)
+        with torch.no_grad():
+            return x.roll(before if self.reads_it_first else self.shift)[:2] * x[[0, 1]]
+
+
+@pytest.mark.parametrize("reads_it_first", [False, True])
+def test_a_number_that_the_first_call_sets_is_state_only_if_the_next_call_differs(reads_it_first):
+    model, x = NotesItsShift(reads_it_first).eval(), torch.randn(5)
+
+    edge = penlight.convert(model, x)
+
+    assert model.shift == 2 and ("READ_VARIABLE" in edge.report.op_counts) == reads_it_first
+    for _ in range(3):
+        assert_close(edge(x), model(x))
+
+
+def test_a_hook_that_forward_adds_is_taken_out_again():
+    layer = nn.Linear(2, 2)
+
+    with left_untouched(layer):
+        layer.register_forward_hook(print)
+
+    assert not layer._forward_hooks

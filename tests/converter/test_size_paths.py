@@ -12,6 +12,7 @@ from torch.export import Dim
 from torch.nn.utils import rnn
 
 import penlight
+from penlight.converter.capture.pooling import exact_pooling
 from penlight.converter.ir import size_search
 from penlight.support import formula
 from tests.support import assert_close, assert_parity, check
@@ -183,3 +184,37 @@ def test_sizes_as_numbers_may_pass_int32():
 
 def test_softmax_of_an_empty_selection():
     assert check(lambda x: x[x > 0].softmax(0), torch.rand(4))(-torch.ones(4)).shape == (0,)
+
+
+@given(st.data(), st.integers(1, 3), st.sampled_from(["max", "avg"]), st.booleans())
+def test_a_pooling_with_ceil_mode_keeps_its_windows(data, count, kind, counts_padding):
+    window, stride = (data.draw(st.lists(st.integers(1, 4), min_size=count, max_size=count)) for _ in range(2))
+    x = torch.randn(2, 3, *(data.draw(st.integers(n, 9)) for n in window))
+    pool, args = (
+        getattr(F, f"{kind}_pool{count}d"),
+        (x, window, stride, [data.draw(st.integers(0, n // 2)) for n in window]),
+    )
+    options = {"ceil_mode": True} | ({"count_include_pad": counts_padding} if kind == "avg" else {})
+
+    found = exact_pooling(pool, args, options)
+
+    assert_close(pool(*args, **options) if found is NotImplemented else found, pool(*args, **options))
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool1d, F.max_pool1d])
+def test_a_pooling_that_may_drop_its_last_window_takes_odd_and_even_sizes(pool):
+    def model(x):
+        return pool(x.T, 2, 2, 1, ceil_mode=True)
+
+    edge = penlight.convert(model, torch.randn(7, 2), dynamic_shapes=LENGTH)
+    for n in range(1, 6):
+        assert_parity(edge, model, (torch.randn(n, 2),))
+
+
+def test_a_strided_slice_is_reshaped_at_odd_and_even_sizes():
+    def model(x):
+        return x.T.contiguous()[:, ::2].flatten(), x.T.contiguous()[:, 1::3].reshape(-1)
+
+    edge = penlight.convert(model, torch.randn(12, 2), dynamic_shapes=LENGTH)
+    for n in range(2, 8):
+        assert_parity(edge, model, (torch.randn(n, 2),))

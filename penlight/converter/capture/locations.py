@@ -122,7 +122,8 @@ def _parse(stack_trace: str) -> tuple[str, int, str]:
 def describe_call(op: Any, arguments: Any) -> str:
     tensors = [leaf for leaf in traced_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     shown = [f"{dtypes.short_name(t.dtype)}[{', '.join(map(str, t.shape))}]" for t in tensors[:6]]
-    return f"{op}({', '.join(shown)}{', ...' if len(tensors) > 6 else ''})"
+    name = op.__name__ if isinstance(op, types.FunctionType) else op
+    return f"{name}({', '.join(shown)}{', ...' if len(tensors) > 6 else ''})"
 
 
 def source_of(node: torch.fx.Node, arguments: Any, around: Source) -> Source:

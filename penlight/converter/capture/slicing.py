@@ -13,12 +13,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
+from penlight.converter.capture.pooling import exact_pooling
 from penlight.converter.ir import dims, size_search
 from penlight.converter.scalars import expression_of
 from penlight.errors import Unsupported
 
 Size = Any
 """An int or a torch.SymInt."""
+_RESHAPES = (torch.flatten, torch.reshape, torch.Tensor.flatten, torch.Tensor.reshape)
 
 
 def _traced_value(size: Size) -> int | None:
@@ -105,19 +107,12 @@ def axes_indexed(items: Sequence[object], rank: int) -> Iterator[tuple[int, int]
         axis += spare if item is Ellipsis else _axes_taken(item)
 
 
-def _max_pool1d(
-    input: torch.Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> torch.Tensor:
-    """As a pooling of images: torch's own fixes the length."""
-    settings = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
-    window, step, margin, gap = [(first, n[0] if isinstance(n, Sequence) else n) for first, n in settings]
-    return torch.max_pool2d(input.unsqueeze(-2), window, step, margin, gap, ceil_mode).squeeze(-2)
+def _has_gaps(x: torch.Tensor) -> bool:
+    """Whether it is a slice of a dynamic size. To reshape one, torch asks whether its gaps allow a view."""
+    sizes, strides = ([expression_of(n) for n in numbers] for numbers in (x.shape, x.stride()))
+    is_dynamic = any(map(dims.symbols, sizes)) and all(_traced_value(n) is not None for n in x.shape)
+    spans = [1, *(size * stride for size, stride in zip(sizes, strides, strict=True))]
+    return is_dynamic and any(size != 1 and stride not in spans for size, stride in zip(sizes, strides, strict=True))
 
 
 class ExactSlices(TorchFunctionMode):
@@ -136,6 +131,9 @@ class ExactSlices(TorchFunctionMode):
             if any(isinstance(n, torch.SymInt) for n in sizes) and all(_traced_value(n) is not None for n in sizes):
                 with _unguarded(sizes):
                     return func(*args, **kwargs)
-        if getattr(func, "__name__", "") == "max_pool1d":
-            return _max_pool1d(*args, **kwargs)
-        return func(*args, **kwargs)
+        if func in _RESHAPES and args and _has_gaps(args[0]):
+            func(args[0].new_empty(args[0].shape), *args[1:], **kwargs)  # for the conditions that the sizes must meet
+            with _unguarded(args[0].shape):
+                return func(*args, **kwargs)
+        pooled = exact_pooling(func, args, kwargs)
+        return func(*args, **kwargs) if pooled is NotImplemented else pooled

@@ -228,6 +228,8 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self.users_code: set[types.CodeType] = set()
         self._found: dict[int, object] = {}
+        self._unused_tables: list[tuple[dict[Hashable, object], Holder, Hashable]] = []
+        """Each module has a dozen empty tables of hooks. One gets a holder only once it is filled."""
         self._caches: list[tuple[functools._lru_cache_wrapper[object], int]] = []
         self._pending: deque[tuple[str, object]] = deque()
         self._code: deque[tuple[str, object]] = deque()  # last, so that things are named as the model names them
@@ -245,7 +247,12 @@ class Snapshot:
         self.holders.append(holder)
         self._found.setdefault(id(holder.source), holder.source)
         for key, value in holder.contents.items():
-            if type(value) not in _PLAIN_TYPES and id(value) not in self._found:
+            if type(value) in _PLAIN_TYPES or id(value) in self._found:
+                continue
+            if type(value) is OrderedDict and not value:
+                self._found[id(value)] = value
+                self._unused_tables.append((value, holder, key))
+            else:
                 is_code = isinstance(value, type | types.FunctionType | types.MethodType)
                 (self._code if is_code else self._pending).append((holder.path_of(key), value))
 
@@ -314,7 +321,15 @@ class Snapshot:
             return False
         return True
 
+    def _hold_filled_tables(self) -> None:
+        if filled := [entry for entry in self._unused_tables if entry[0]]:
+            self._unused_tables = [entry for entry in self._unused_tables if not entry[0]]
+        for table, owner, key in filled:
+            self.holders.append(holder := _Dict(table, owner.path_of(key)))
+            holder.contents = {}
+
     def changed(self) -> list[Holder]:
+        self._hold_filled_tables()
         return [holder for holder in self.holders if not holder.holds(holder.contents)]
 
     @functools.cached_property
@@ -325,6 +340,7 @@ class Snapshot:
 
     def restore(self, replacements: Mapping[str, object] | None = None) -> None:
         """Puts everything back, but for the leaves that have a replacement."""
+        self._hold_filled_tables()
         for holder in self.holders:
             contents = holder.contents
             if replacements:

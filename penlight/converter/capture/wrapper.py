@@ -16,6 +16,7 @@ from penlight.converter.capture.decompose import SYMBOLIC
 from penlight.converter.capture.locations import WRAPPED, current_line
 from penlight.converter.capture.paths.attributes import Attributes, Variable, is_kept_by_torch
 from penlight.converter.capture.paths.explorer import Exploration, Explorer, as_output
+from penlight.converter.capture.paths.repetition import Logging, Replaying
 from penlight.converter.capture.python import gradients, handlers, shadows, vision  # noqa: F401  (they fill the table of handlers)
 from penlight.converter.capture.python.interception import Findings, Interceptor
 from penlight.converter.capture.python.plan import Plan, Retrace, refusal
@@ -129,10 +130,11 @@ class FlatModel(nn.Module):
             for module in owner.modules() if plan.skips_moves else ():
                 vars(module)["_apply"] = functools.partial(_stay, module)  # undone with all else after the trace
             attributes = Attributes((owner, model), recording, plan, traced.touched)
-            intercept = functools.partial(Interceptor, recording, plan, traced.findings, buffer_ids)
+            context = recording, plan, traced.findings, buffer_ids
+            intercept = functools.partial(Interceptor, *context)
             try:
                 if not plan.explores:
-                    first, versions = intercept(None), list(map(version_of, tensors))
+                    first, versions = Logging(*context), list(map(version_of, tensors))
                     result = first.call(lambda: call(tensors), attributes.origin.users_code)
                     traced.result, outputs = flatten(result, "outputs")
                     outputs = first.current([x if isinstance(x, SYMBOLIC) else as_output(x) for x in outputs])
@@ -142,6 +144,9 @@ class FlatModel(nn.Module):
                     attributes.check_writes(first)
                     if versions != list(map(version_of, tensors)):
                         raise Retrace
+                    if attributes.settle(lambda: Replaying(*context).repeats(first, result, lambda: call(tensors))):
+                        plan.explores = False
+                        return outputs
                     explorer = Explorer(call, tensors, attributes, intercept)
                     explorer.adopt(first, result)
                 else:

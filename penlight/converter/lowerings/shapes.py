@@ -164,13 +164,14 @@ def repeat_interleave(x: Value, count: Dim, axis: int | None, *, output_size: An
 
 @lowers(aten.roll.default)
 def roll(x: Value, shifts: list[Dim], axes: list[int]) -> Value:
-    if x.rank == 0:
+    if x.rank == 0 or 0 in x.shape:
         return x
     if not axes:
         return ops.reshape(roll(ops.flatten(x), shifts, [0]), x.shape)
     for shift, axis in zip(shifts, axes, strict=True):
-        moved = dims.mod(shift, x.shape[axis])
-        x = ops.concatenate(ops.split(x, axis, [x.shape[axis] - moved, moved])[::-1], axis)
+        size = x.shape[axis]
+        moved = dims.mod(shift, dims.maximum(size, 1) if dims.may_be_empty([size]) else size)
+        x = ops.concatenate(ops.split(x, axis, [size - moved, moved])[::-1], axis)
     return x
 
 

@@ -24,6 +24,21 @@ def merge_reshapes(x: Value, *, shape: Shape) -> Value | None:
     return k.reshape(node.operands[0], shape=shape) if (node := x.made_by(k.reshape)) else None
 
 
+@rule(k.reshape)
+def keep_unit_axes(x: Value, *, shape: Shape) -> Value | None:
+    """reshape(transpose(squeeze(x))) -> reshape(transpose(x))."""
+    transpose = sole_producer(x, k.transpose)
+    squeeze = transpose.operands[0].made_by(k.reshape) if transpose else None
+    if not transpose or not squeeze or (source := squeeze.operands[0]).rank > 4:
+        return None
+    old, new = ([axis for axis, dim in enumerate(value.shape) if dim != 1] for value in (source, squeeze.result))
+    if [source.shape[axis] for axis in old] != [squeeze.result.shape[axis] for axis in new]:
+        return None
+    moved = (old[new.index(axis)] for axis in transpose["order"] if axis in new)
+    order = [next(moved) if axis in old else axis for axis in range(source.rank)]
+    return k.reshape(permute(source, order), shape=shape)
+
+
 @rule(k.transpose)
 def merge_transposes(x: Value, *, order: tuple[int, ...]) -> Value | None:
     """transpose(transpose(x)) -> one transpose, or none if the two cancel."""

@@ -124,6 +124,8 @@ class _CarrierEmitter(Emitter):
         )[0]
 
     def pack(self, sizes: Sequence[ir.Value], shape: tuple[int, ...]) -> ir.Value:
+        if len(sizes) == 1:  # the converter would make this reshape itself, with a literal of its own
+            return builtin("reshape", [sizes[0], self.sizes(shape)], [TensorType(shape, I32)], {})[0]
         vector = builtin("pack", sizes, [TensorType((len(sizes),), I32)], {"axis": 0, "values_count": len(sizes)})[0]
         return (
             vector

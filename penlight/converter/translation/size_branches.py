@@ -206,7 +206,12 @@ class _Inliner(Rebuilder):
 
     def inline(self, inputs: Sequence[Value]) -> list[Value]:
         for own, given in zip(self.path.graph.inputs, inputs, strict=True):
-            self.mapped[own] = k.reshape(given, shape=dims.substitute(own.shape, self.sizes))
+            shape = dims.substitute(own.shape, self.sizes)
+            # IF prepares the side that it does not take too, up to the first op that is told a size at run time.
+            for axis, (size, actual) in enumerate(zip(shape, given.shape, strict=True)):
+                if type(size) is int and dims.is_symbolic(actual):
+                    given = ops.narrow(given, axis, actual - size, size)
+            self.mapped[own] = k.reshape(given, shape=shape)
         for node in self.path.graph.nodes:
             builder.current().source = node.source
             self.visit(node)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import types
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn, cast
 
@@ -164,6 +164,17 @@ class Attributes:
             for path, value in found.items()
             if not is_kept_by_torch(path) and not _is_under(path, self._phase.logs) and not isinstance(value, _Log)
         }
+
+    def settle(self, repeat: Callable[[], bool]) -> bool:
+        """Whether the first call set only plain values, and a second one `repeat`s it and leaves them so."""
+        now, last = Snapshot(*self._roots), self._recording.last
+        if not all(isinstance(value, (*PLAIN, tuple)) for value in self.differences(now).values()):
+            return False
+        is_settled = repeat() and all(is_kept_by_torch(holder.path) for holder in now.changed())
+        if self._recording.last is not last:  # it reached torch by a way that is not logged
+            raise Retrace
+        now.restore()
+        return is_settled
 
     def written(self, interceptor: Interceptor) -> list[torch.Tensor]:
         """The tensors that the call found in place, and changed there."""

@@ -80,7 +80,9 @@ def rows(interceptor: Interceptor, func: Function, tensor: Tensor, dim: int = 0)
 def _is_called_by(function: Function) -> bool:
     """Whether that function of torch's made the call that is being handled."""
     frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None and (frame.f_code.co_name == "__torch_function__" or frame.f_globals is globals()):
+    while frame is not None and (
+        frame.f_code.co_name in ("__torch_function__", "answer") or frame.f_globals is globals()
+    ):
         frame = frame.f_back
     return frame is not None and frame.f_code is function.__code__
 

@@ -187,14 +187,17 @@ class Interceptor(TorchFunctionMode):
         if self._interruption is not None:
             raise self._interruption
         with self.busy():
-            result = NotImplemented
-            if (handler := HANDLERS.get(func)) is not None:
-                result = handler(self, func, *args, **(kwargs or {}))
-            if result is NotImplemented:
-                result = self.run(func, args, kwargs or {})
-            if self.paths is not None and isinstance(result, torch.Tensor | Symbolic | Sequence | shadows.Lazy):
-                self.paths.keep(result)
-            return result
+            return self.answer(func, args, kwargs or {})
+
+    def answer(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = NotImplemented
+        if (handler := HANDLERS.get(func)) is not None:
+            result = handler(self, func, *args, **kwargs)
+        if result is NotImplemented:
+            result = self.run(func, args, kwargs)
+        if self.paths is not None and isinstance(result, torch.Tensor | Symbolic | Sequence | shadows.Lazy):
+            self.paths.keep(result)
+        return result
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls torch. If it must know something about a size that depends on data, each answer is a path."""
