@@ -26,6 +26,7 @@ def _overflow(trial: Trial) -> Problem | None:
 
 def _run(trial: Trial, runtime: str) -> Parity | None:
     """None without a GPU."""
+    trial.edge.report.not_checked_on["the classic GPU delegate"] = "its source was read, but it was not run"
     try:
         parity = trial.on(runtime, half=runtime == "gpu")
     except NoGpuError:
@@ -39,7 +40,6 @@ def _run(trial: Trial, runtime: str) -> Parity | None:
 
 
 def check_in_float32(trial: Trial) -> None:
-    trial.edge.report.not_checked_on["the classic GPU delegate"] = "its source was read, but it was not run"
     if (parity := _run(trial, "gpu-float32")) is not None and not parity:
         raise ParityError(
             f"The file is right on the CPU, but not on the GPU accelerator.\n\n{parity}\n\n"
@@ -49,7 +49,6 @@ def check_in_float32(trial: Trial) -> None:
 
 def check_in_float16(trial: Trial) -> None:
     report = trial.edge.report
-    report.not_checked_on["the classic GPU delegate"] = "its source was read, but it was not run"
     if parity := _run(trial, "gpu"):
         if moved_integers(parity):  # in float32 nothing excuses that
             check_in_float32(trial)

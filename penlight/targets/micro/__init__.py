@@ -37,11 +37,11 @@ def _check(trial: Trial) -> None:
         report.not_checked_on[TARGET.title] = "install penlight[micro] to have that checked"
         return
     content = edge.model_content()
-    run = interpreter.try_on_micro(content, estimate_arena(read_sound_model(content)))
+    arena_bytes = interpreter.measure_arena(content, estimate_arena(read_sound_model(content)))
     if not (found := trial.on("micro")):
         raise ParityError(f"LiteRT gives PyTorch's answers, but TFLite Micro's kernels do not.\n\n{found}")
     trial.record("micro", found)
-    report.notes.append(f"The file ran on TFLite Micro, in an arena of {run.arena_bytes} bytes.")
+    report.notes.append(f"The file ran on TFLite Micro, in an arena of {arena_bytes} bytes.")
 
 
 TARGET = Target(

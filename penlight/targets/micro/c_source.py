@@ -95,7 +95,7 @@ def export_c(model: EdgeModel | str | os.PathLike[str], path: str | os.PathLike[
         raise UsageError(f'{storage.label} has a {op} at {result!r}, and {why}. Convert it with target="micro".')
     arena, how = estimate_arena(tables), "estimated from the file"
     if interpreter.is_installed():
-        arena, how = interpreter.try_on_micro(content, arena).arena_bytes, "measured with the reference kernels"
+        arena, how = interpreter.measure_arena(content, arena), "measured with the reference kernels"
     with atomic_file(source) as source_file, atomic_file(header) as header_file:
         source_file.writelines(f"{line}\n".encode() for line in _array(content, name, header.name))
         header_file.write("\n".join(_header(tables, name, len(content), arena, how)).encode())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -20,25 +20,14 @@ from penlight.targets.micro.arena import estimate_arena
 _STEP = 256
 
 
-class MicroRun(NamedTuple):
-    arena_bytes: int
-    """An arena in which the model was loaded and run."""
-    outputs: list[np.ndarray]
-
-
 def is_installed() -> bool:
     return importlib.util.find_spec("tflite_micro") is not None
 
 
-def _run(content: bytes, arena_bytes: int, inputs: Sequence[np.ndarray]) -> Any:
+def _load(content: bytes, arena_bytes: int) -> Any:
     from tflite_micro import runtime
 
-    interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena_bytes)
-    for index, array in enumerate(inputs):
-        interpreter.set_input(array, index)
-    if inputs:
-        interpreter.invoke()
-    return interpreter
+    return runtime.Interpreter.from_bytes(content, arena_size=arena_bytes)
 
 
 def _roomy(estimate: int) -> int:
@@ -61,7 +50,7 @@ class MicroSession:
         self.inputs, self.outputs = names("inputs"), names("outputs")
         self.signatures = [entry.signatureKey.decode() for entry in signed]
         with _explained():
-            self.interpreter = _run(content, _roomy(estimate_arena(model)), ())
+            self.interpreter = _load(content, _roomy(estimate_arena(model)))
 
     def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         if self.signatures and signature not in self.signatures:
@@ -88,23 +77,22 @@ def _explained() -> Iterator[list[str]]:
         raise ExecutionError(f"TFLite Micro cannot run the file: {' '.join(log[:2]) or failure}")
 
 
-def _try(content: bytes, roomy: int, inputs: Sequence[np.ndarray], output_count: int) -> MicroRun:
+def _smallest_arena(content: bytes, roomy: int) -> int:
     with _explained() as log:
-        interpreter = _run(content, roomy, inputs)
-        interpreter.print_allocations()
+        _load(content, roomy).print_allocations()
     used = re.search(r"Arena allocation total (\d+)", "\n".join(log))
     size, step = (-(-int(used[1]) // _STEP) * _STEP if used else roomy), _STEP
     while True:  # planning the arena takes some room that is free again afterwards
         try:
-            _run(content, size, inputs)
-            return MicroRun(size, [interpreter.get_output(index) for index in range(output_count if inputs else 0)])
+            _load(content, size)
+            return size
         except RuntimeError:
             size, step = min(size + step, roomy), 2 * step
 
 
-def try_on_micro(content: bytes, estimate: int, inputs: Sequence[np.ndarray] = (), output_count: int = 0) -> MicroRun:
-    """Without inputs the model is only loaded."""
+def measure_arena(content: bytes, estimate: int) -> int:
+    """The bytes of an arena in which the file loads."""
     try:
-        return call_isolated(_try, content, _roomy(estimate), inputs, output_count)
+        return call_isolated(_smallest_arena, content, _roomy(estimate))
     except CrashError as error:
         raise ExecutionError(f"TFLite Micro cannot run the file: {error}.") from None
