@@ -218,3 +218,13 @@ def test_a_strided_slice_is_reshaped_at_odd_and_even_sizes():
     edge = penlight.convert(model, torch.randn(12, 2), dynamic_shapes=LENGTH)
     for n in range(2, 8):
         assert_parity(edge, model, (torch.randn(n, 2),))
+
+
+@pytest.mark.parametrize("is_wide", [lambda h, w: w / h > 1.5, lambda h, w: w >= h * 1.5, lambda h, w: h / w <= 0.7])
+def test_a_branch_on_a_ratio_of_sizes_is_exact_at_its_border(is_wide):
+    def model(x):
+        return x.sum(0).sum()[None] if is_wide(*x.shape) else x.amax()[None]
+
+    edge = penlight.convert(model, torch.randn(5, 6), dynamic_shapes=({0: Dim("h"), 1: Dim("w")},))
+    for shape in ((4, 6), (4, 7), (4, 5), (7, 10), (63, 90), (8, 11)):
+        assert_parity(edge, model, (torch.randn(shape),))

@@ -225,7 +225,14 @@ def _is_about_layout(expression: Any) -> bool:
     kind = type(expression).__name__
     if kind in ("Or", "And"):
         return (any if kind == "Or" else all)(map(_is_about_layout, expression.args))
+    if kind in ("StrictLessThan", "StrictGreaterThan") and _is_multiple(expression.gts, expression.lts):
+        return True
     at_least_two = {"StrictGreaterThan": (1, 1), "GreaterThan": (1, 2), "StrictLessThan": (0, 1), "LessThan": (0, 2)}
     return kind == "Unequality" or (
         kind in at_least_two and expression.args[at_least_two[kind][0]] == at_least_two[kind][1]
     )
+
+
+def _is_multiple(outer: Any, inner: Any) -> bool:
+    """As one stride is of the next."""
+    return bool(inner.free_symbols and (outer / inner).as_numer_denom()[1] == 1 and (outer.is_Mul or outer.is_Pow))

@@ -214,6 +214,9 @@ def to_formula(dim: Dim) -> Formula:
     kind = type(dim).__name__
     if kind in ("BooleanTrue", "BooleanFalse"):
         return int(bool(dim))
+    if dim.is_Relational and any(map(_is_float, dim.args)) and all(map(_is_exact, dim.args)):
+        top, bottom = sympy.together(_as_ratio(dim.lhs) - _as_ratio(dim.rhs)).as_numer_denom()
+        return [_FORMULA_OPERATORS[kind], to_formula(top if bottom.is_positive else top * bottom), 0]
     if kind in _FORMULA_OPERATORS:
         operands = sorted(dim.args, key=str) if kind in ("Max", "Min", "And", "Or") else dim.args
         return [_FORMULA_OPERATORS[kind], *map(to_formula, operands)]
@@ -228,6 +231,22 @@ def to_formula(dim: Dim) -> Formula:
     if rounding := rounding_of(dim):
         return to_formula(rounding.regular())
     raise Unsupported(f"The size {dim} is not integer arithmetic. Compute it with +, -, * and //.")
+
+
+def _is_float(number: Dim) -> bool:
+    return any(part.is_Float or type(part).__name__ in ("ToFloat", "IntTrueDiv") for part in _factors(number))
+
+
+def _factors(number: Dim) -> Sequence[Dim]:
+    return number.args if type(number).__name__ in ("Mul", "FloatTrueDiv") else [number]
+
+
+def _is_exact(number: Dim) -> bool:
+    """Whether it compares in float64 as its ratio does: it is rounded at most once, as `height / width` is."""
+    if number.is_Float or not _is_float(number):
+        return True
+    parts = [part for part in _factors(number) if part is not number and type(part).__name__ != "ToFloat"]
+    return all(part.is_Float and Fraction(float(part)) == _nearest_fraction(part) for part in parts)
 
 
 def _nearest_fraction(number: Dim) -> Fraction:
