@@ -228,3 +228,10 @@ def test_a_branch_on_a_ratio_of_sizes_is_exact_at_its_border(is_wide):
     edge = penlight.convert(model, torch.randn(5, 6), dynamic_shapes=({0: Dim("h"), 1: Dim("w")},))
     for shape in ((4, 6), (4, 7), (4, 5), (7, 10), (63, 90), (8, 11)):
         assert_parity(edge, model, (torch.randn(shape),))
+
+
+def test_masked_scatter_takes_an_empty_selection():
+    def model(x):
+        return x.masked_scatter(x > 0, x[x > 0].exp())
+
+    assert_parity(penlight.convert(model, torch.randn(6)), model, (-torch.ones(6),))

@@ -94,6 +94,8 @@ def masked_scatter(x: Value, mask: Value, source: Value, *, out: TensorType) -> 
         return ops.broadcast_to(x, out.shape)
     mask = ops.broadcast_to(mask, out.shape)
     places = ops.maximum(ops.cumsum(ops.flatten(ops.cast(mask, I32)), 0) - 1, 0)
+    if dims.may_be_empty(source.shape):  # an element is read for each place, chosen or not
+        source = ops.pad(ops.flatten(source), [(0, 1)])
     return ops.where(mask, ops.reshape(ops.take(ops.flatten(source), places, 0), out.shape), x)
 
 
