@@ -1,5 +1,7 @@
 """Branches, loops, recurrent layers, and sizes that depend on data."""
 
+import importlib.util
+
 import pytest
 import torch
 from torch import nn
@@ -158,7 +160,9 @@ def greedy_nms(boxes, scores, threshold):
     return torch.tensor(kept, dtype=torch.int64)
 
 
-if not hasattr(torch.ops.torchvision, "nms"):  # the op as torchvision declares it, without that dependency
+if importlib.util.find_spec("torchvision"):  # which would abort on finding its op declared
+    importlib.import_module("torchvision")
+else:  # the op as torchvision declares it, without that dependency
     torch.library.define("torchvision::nms", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
     torch.library.impl("torchvision::nms", "CPU")(greedy_nms)
     torch.library.register_fake("torchvision::nms")(
