@@ -52,7 +52,7 @@ def merge_transposes_around(x: Value, *, order: tuple[int, ...]) -> Value | None
     """transpose(reshape(transpose(x))) -> one transpose between reshapes, with any linear layer on the way."""
     if (linear := sole_producer(x, k.fully_connected)) and order[-1] == x.rank - 1:
         moved = merge_transposes_around(linear.operands[0], order=order)
-        return None if moved is None else remake(linear, (moved, *linear.operands[1:]))
+        return remake(linear, (moved, *linear.operands[1:])) if isinstance(moved, Value) else None
     reshape = sole_producer(x, k.reshape)
     inner = sole_producer(reshape.operands[0], k.transpose) if reshape else None
     groups = matching_groups(inner.result.shape, x.shape) if inner else None
