@@ -186,6 +186,19 @@ def test_softmax_of_an_empty_selection():
     assert check(lambda x: x[x > 0].softmax(0), torch.rand(4))(-torch.ones(4)).shape == (0,)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("some_rows", [lambda x: x[4:], lambda x: x[x[:, 0] > 0]], ids=["slice", "selection"])
+def test_a_matrix_of_a_product_may_be_empty(some_rows):
+    def products(x):
+        rows = some_rows(x)
+        attended = F.scaled_dot_product_attention(rows[None], rows[None], rows[None], is_causal=True)
+        return rows.T @ rows, rows @ x.T, x @ rows.T, attended
+
+    edge = penlight.convert(products, torch.randn(12, 4), dynamic_shapes=LENGTH)
+    for x in (-torch.rand(3, 4), torch.randn(9, 4)):
+        assert_parity(edge, products, (x,))
+
+
 @given(st.data(), st.integers(1, 3), st.sampled_from(["max", "avg"]), st.booleans())
 def test_a_pooling_with_ceil_mode_keeps_its_windows(data, count, kind, counts_padding):
     window, stride = (data.draw(st.lists(st.integers(1, 4), min_size=count, max_size=count)) for _ in range(2))

@@ -6,7 +6,7 @@ from tests.models.random_models import check
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2, 31, 86, 131, 367, 814, 843])
+@pytest.mark.parametrize("seed", [0, 1, 2, 31, 86, 131, 367, 814, 843, 945])
 def test_a_random_model_gives_pytorchs_answers(seed):
     check(seed)
 

@@ -95,9 +95,9 @@ class Verification:
         broken = [assumed for assumed in program.assumptions if not formula.holds(assumed, sizes)]
         stated = {name: low for name, (low, _) in model.declared.ranges.items() if low}
         asked_for = (program.sample_sizes, program.sample_sizes | stated)
-        if not all(formula.holds(assumed, asked) for assumed in broken for asked in asked_for):
+        if not broken or not all(formula.holds(assumed, asked) for assumed in broken for asked in asked_for):
             return False
-        model.sizes.conditions += {formula.show(assumed): assumed for assumed in broken}.values()
+        model.sizes.enforced += {formula.show(assumed): assumed for assumed in broken}.values()
         self._refusals.append(
             f"The model takes another path at {expected.case.label} than the traced one, so such sizes are refused."
         )

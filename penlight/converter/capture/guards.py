@@ -44,6 +44,8 @@ class Sizes:
     assumptions: list[Formula] = field(default_factory=list)
     """Assumptions such as `batch >= 2`, which torch makes of itself. They are enforced only if verification finds
     that the model does differ without them, and cannot be traced there."""
+    enforced: list[Formula] = field(default_factory=list)
+    """Those that verification found to be needed. Unlike `conditions`, they hold for every path."""
     other_paths: list[Captured] = field(default_factory=list)
     """The model traced at sizes where it takes another path. The later ones take precedence."""
 

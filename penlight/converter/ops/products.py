@@ -7,7 +7,7 @@ from penlight.converter.ir import dims
 from penlight.converter.ir.dtypes import F32
 from penlight.converter.ir.graph import Value
 from penlight.converter.ops.reductions import reduce_sum
-from penlight.converter.ops.shapes import broadcast_to, squeeze, swapaxes, unsqueeze, with_rank
+from penlight.converter.ops.shapes import broadcast_to, narrow, pad, squeeze, swapaxes, unsqueeze, with_rank
 from penlight.converter.ops.values import constant, full, promote
 
 
@@ -41,4 +41,13 @@ def matmul(a: Value, b: Value) -> Value:
     if b.constant is not None and b.rank == 2 and 0 not in b.shape:
         return linear(a, swapaxes(b, 0, 1))
     rank = max(a.rank, b.rank)
-    return k.batch_matmul(with_rank(a, rank), with_rank(b, rank))
+    return _batch_matmul(with_rank(a, rank), with_rank(b, rank))
+
+
+def _batch_matmul(a: Value, b: Value) -> Value:
+    """XNNPACK fails on an empty matrix, so an axis that may be empty gets one more place, of zeros."""
+    rows, inner, columns = (int(dims.may_be_empty([size])) for size in (*a.shape[-2:], b.shape[-1]))
+    if not (rows or inner or columns):
+        return k.batch_matmul(a, b)
+    product = k.batch_matmul(pad(a, [(0, rows), (0, inner)]), pad(b, [(0, inner), (0, columns)]))
+    return narrow(narrow(product, -2, 0, a.shape[-2]), -1, 0, b.shape[-1])

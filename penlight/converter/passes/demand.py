@@ -51,7 +51,7 @@ def _needs(node: Node, window: Window) -> list[Window | None] | None:
         return [window] * len(node.operands)
     if kernel is k.transpose:
         return [window._replace(axis=node["order"][axis])]
-    if kernel is k.batch_matmul and axis == rank - 2 and not node["adj_x"]:
+    if kernel is k.batch_matmul and axis == rank - 2 and not node["adj_x"] and not dims.may_be_empty([window.size]):
         return [broadcasting(node.operands[0]), None]
     if kernel is k.reshape:
         groups = matching_groups(node.operands[0].shape, node.result.shape) or ()

@@ -254,9 +254,9 @@ def _join(paths: Sequence[_Path], tests: Sequence[Formula], input_count: int) ->
 def build_paths(model: Captured, build: Build) -> Joined:
     """The graph for every size at which the model could be traced, and what it asks of the sizes."""
     paths = _all_paths(model, build)
-    first, ranges = paths[0], model.sizes.ranges
+    first, ranges, enforced = paths[0], model.sizes.ranges, model.sizes.enforced
     if len(paths) == 1:
-        return Joined(first.graph, first.writes, first.conditions, first.assumptions)
+        return Joined(first.graph, first.writes, [*first.conditions, *enforced], first.assumptions)
     common = [condition for condition in first.conditions if all(condition in path.conditions for path in paths)]
     tests = [_all_of(condition for condition in path.conditions if condition not in common) for path in paths]
     served = _any_of(tests)
@@ -271,4 +271,4 @@ def build_paths(model: Captured, build: Build) -> Joined:
         graph = _join(paths, tests, len(model.inputs))
     except Unsupported as refusal:
         raise CaptureError(f"The model takes other paths at other sizes, which cannot be joined. {refusal}") from None
-    return Joined(graph, first.writes, common if is_whole else [*common, served], assumptions)
+    return Joined(graph, first.writes, [*common, *([] if is_whole else [served]), *enforced], assumptions)
