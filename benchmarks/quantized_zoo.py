@@ -4,6 +4,7 @@ The peers are installed into a folder of their own on first use. The table is pr
 """
 
 import argparse
+import contextlib
 import importlib
 import site
 import statistics
@@ -64,7 +65,8 @@ def onnx_runner(path: Path, inputs: Sequence[np.ndarray], quantized: bool) -> Si
 def or_none(make: Callable[[], object]) -> object:
     """A peer that fails on a model gets an empty cell."""
     try:
-        return make()
+        with contextlib.redirect_stdout(sys.stderr):  # what it prints would break up the table
+            return make()
     except Exception as error:
         print(f"A peer failed: {str(error)[:200]}", file=sys.stderr)
         return None

@@ -21,8 +21,9 @@ from penlight.errors import (
 from penlight.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from penlight.api import Converter, compare, convert, exported_program_to_mlir, lower, signature
+    from penlight.api import convert
     from penlight.conversion.channel_last import to_channel_last_io
+    from penlight.conversion.frontend import Converter, compare, exported_program_to_mlir, lower, signature
     from penlight.conversion.lowered import InputSpec, MlirLowered, VariableSignature
     from penlight.converter.translation.composites import mark_composite
     from penlight.extension import lowers
@@ -36,7 +37,8 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that running a file needs neither torch nor the converter.
 _HOMES = {
-    **dict.fromkeys(("Converter", "compare", "convert", "exported_program_to_mlir", "lower", "signature"), "api"),
+    "convert": "api",
+    **dict.fromkeys(("Converter", "compare", "exported_program_to_mlir", "lower", "signature"), "conversion.frontend"),
     **dict.fromkeys(("InputSpec", "MlirLowered", "VariableSignature"), "conversion.lowered"),
     **dict.fromkeys(("EdgeModel", "load"), "runtime.edge_model"),
     **dict.fromkeys(("Recipe", "quantize_file"), "quantize"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from penlight.api import Converter
+from penlight.conversion.frontend import Converter
 from penlight.errors import CaptureError, InputError, UsageError
 from penlight.flatbuffer.writer import write_model
 from penlight.llm import architecture, lengths, precision, template

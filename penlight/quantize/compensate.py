@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from scipy import linalg
 
 _BATCH = 512
 _BLOCK = 64
@@ -78,6 +77,8 @@ def sample_patches(x: np.ndarray, window: Sequence[int], options: Any, chance: n
 
 def compensated(rows: np.ndarray, scales: np.ndarray, moments: Moments, limits: tuple[int, int]) -> np.ndarray:
     """The weight on its grid, still as floats. `scales` has the shape of `rows`, or broadcasts to it."""
+    from scipy import linalg  # slow to import, and a float conversion never gets here
+
     width, energy = rows.shape[1], moments.products().diagonal().astype(np.float64)
     order = np.argsort(-energy, kind="stable")  # the strongest inputs first, while there is most room to make up
     products = moments.products()[np.ix_(order, order)].astype(np.float64)

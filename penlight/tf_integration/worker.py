@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -11,7 +12,11 @@ from penlight.tf_integration.xla_module import Spec, call_module
 def load_tensorflow() -> None:
     # TensorFlow imports these if it can. The converter needs none, and they cost seconds and memory.
     sys.modules.update(dict.fromkeys(("jax", "keras", "scipy", "pandas", "torch")))  # type: ignore[arg-type]
+    gc.disable()  # the import makes many objects that all stay
     import tensorflow  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
 
 
 def convert(vhlo: bytes, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bytes | str:

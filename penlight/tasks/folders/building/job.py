@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from penlight.api import Converter
+from penlight.conversion.frontend import Converter
 from penlight.errors import ConversionError, UsageError
 from penlight.pretrained.folder import MODEL, write_tokenizer
 from penlight.pretrained.observing import observing
