@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import penlight
-from tests.models import families
+from tests.models import families, shrunk
 from tests.support import assert_parity
 
 pytestmark = pytest.mark.full(shard="families")
@@ -14,6 +14,20 @@ pytestmark = pytest.mark.full(shard="families")
 def test_family_gives_pytorchs_answers(name):
     model, make_inputs = families.FAMILIES[name]()
     edge = penlight.convert(model.eval(), make_inputs())
+
+    assert_parity(edge, model, make_inputs(), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("cohere2_moe", "deepseek_v3", "ernie4_5_moe", "exaone_moe", "flex_olmo", "fsmt", "glm4_moe", "glm4_moe_lite"),
+        *("granitemoeshared", "jamba", "minimax", "minimax_m2", "qwen2_moe", "solar_open"),
+    ],
+)
+def test_a_model_type_with_its_default_settings_gives_pytorchs_answers(kind):
+    model, make_inputs = shrunk.build(kind)
+    edge = penlight.convert(model, make_inputs())
 
     assert_parity(edge, model, make_inputs(), tolerance=1e-3)
 
