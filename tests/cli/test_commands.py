@@ -85,6 +85,7 @@ def test_the_summary_is_short_and_verify_tells_another_model_apart(cli):
     assert "does NOT match" in checked.out
 
 
+@pytest.mark.slow
 def test_a_pt2_converts_with_its_own_samples_and_dynamic_sizes(cli):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
     program = torch.export.export(model, (torch.randn(2, 3),), dynamic_shapes=({0: torch.export.Dim("n")},))
@@ -115,6 +116,7 @@ def test_channels_last_leaves_no_transpose(cli):
     assert cli.json("verify", "m.tflite", "models.py:filters", "--channels-last", "both")["ok"]
 
 
+@pytest.mark.slow
 def test_one_command_makes_an_int8_model_for_micro_as_c(cli):
     np.savez("data.npz", x=np.random.default_rng(0).normal(size=(40, 3, 8, 6)), labels=np.arange(40))
     quantized = ["--quantize", "int8", "--integer-only", "--calibration", "data.npz", "--channels-last"]
@@ -227,6 +229,7 @@ def test_a_failed_conversion_names_the_line_and_its_repro_script_repeats_it(cli)
     assert "--shape=3:float32" in Path("repro/repro.py").read_text()
 
 
+@pytest.mark.slow
 def test_run_takes_numpy_files_and_saves_the_outputs(cli, net_file):
     x, ids = np.arange(9.0).reshape(3, 3), np.array([2, 0, 1])
     np.savez("inputs.npz", ids=ids, x=x)
@@ -239,6 +242,7 @@ def test_run_takes_numpy_files_and_saves_the_outputs(cli, net_file):
     assert "Made-up inputs: ids" in cli("run", net_file, "-i", "x=x.npy", "--shape", "ids=3").out
 
 
+@pytest.mark.slow
 def test_bench_reports_percentiles_for_each_thread_count(cli, net_file):
     found = cli.json("bench", net_file, "--threads", "1,2", "--runs", "20", "--shape", "5x3")
 

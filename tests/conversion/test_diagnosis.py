@@ -162,6 +162,7 @@ def test_a_wrong_update_of_state_is_found_though_it_shows_only_in_a_later_call()
     assert not model.last.any()
 
 
+@pytest.mark.slow
 def test_rounding_that_builds_up_is_blamed_on_no_op():
     def chaotic(x):
         for _ in range(6):

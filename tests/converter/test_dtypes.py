@@ -112,6 +112,7 @@ def test_narrowing_gives_the_right_answer_or_refuses_the_input(steps, result_typ
             assert size > 1000
 
 
+@pytest.mark.slow
 def test_an_integer_to_a_negative_power_is_the_same_in_tensorflow():
     bases, exponents = torch.tensor([[-9], [3], [0], [1], [-1]]), torch.tensor([-9, -2, 0, 5])
 

@@ -77,6 +77,7 @@ def test_functional_dropout_that_is_always_on_is_refused():
         penlight.convert(lambda x: nn.functional.dropout(x, 0.5), torch.randn(3), verify=False)
 
 
+@pytest.mark.slow
 def test_verification_catches_a_wrong_result_and_gives_the_figures():
     x = torch.zeros(4)
 

@@ -47,6 +47,7 @@ def engine(folder):
 
 
 @pytest.mark.parametrize("prompt", ["Hi", "A prompt that is longer than two chunks."])
+@pytest.mark.slow
 def test_a_chat_turn_gives_the_text_of_generate(engine, exported, prompt):
     expected = exported.generate(prompt, max_new_tokens=24).text()
 

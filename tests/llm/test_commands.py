@@ -14,6 +14,7 @@ def penlight_llm(*arguments, typed=""):
     return subprocess.run(command, input=typed, capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_chat_remembers_turns_until_reset(folder, exported):
     def reply(*turns):
         roles = ("system", "user", "assistant", "user")
@@ -27,6 +28,7 @@ def test_chat_remembers_turns_until_reset(folder, exported):
     assert replies == [reply("Hi"), reply("Hi", reply("Hi"), "More"), reply("More")]
 
 
+@pytest.mark.slow
 def test_generate_streams_without_control_characters_and_reports_a_full_cache(folder, exported):
     result = penlight_llm("generate", folder, "-", "--raw", "--temperature", 9, "--seed", 1, typed="Once")
 
@@ -36,6 +38,7 @@ def test_generate_streams_without_control_characters_and_reports_a_full_cache(fo
     assert result.stderr == "The reply was cut short, as the cache of 96 tokens is full.\n"
 
 
+@pytest.mark.slow
 def test_a_prompt_that_is_too_long_gets_one_message(folder):
     result = penlight_llm("chat", folder, typed="x" * 200)
 

@@ -200,6 +200,7 @@ def run_without(packages, code):
     return subprocess.run([sys.executable, "-c", blocked + code], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_generating_needs_no_torch_or_tensorflow_and_prints_nothing_else(folder, exported):
     code = f"print(ascii(llm.load({str(folder)!r}).generate('Hello', max_new_tokens=8).text()))"
 

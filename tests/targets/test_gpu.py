@@ -201,6 +201,7 @@ def test_an_op_that_the_gpu_lacks_is_refused_with_its_line():
     assert "TOPK_V2" in [obstacle.operator for obstacle in obstacles]
 
 
+@pytest.mark.slow
 def test_state_must_be_explicit_on_the_gpu():
     case = reported_cases.streaming_state_in_buffer()
 

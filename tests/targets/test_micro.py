@@ -177,6 +177,7 @@ def test_the_samples_are_as_accurate_on_micro_as_in_pytorch(name, tmp_path):
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-c", f"{name}.c"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_files_keep_to_what_cmsis_nn_takes():
     def forward(x, head):
         return head(x.permute(4, 2, 0, 3, 1))
