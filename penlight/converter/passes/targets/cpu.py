@@ -16,11 +16,9 @@ def store_fixed_masks(graph: Graph) -> Graph:
     XNNPACK has no comparisons, so computing one on each call would cut its part of the graph in two.
     """
     known = {value: value.constant for value in graph.reads() if value.constant is not None}
-    room, compared, masks = (
-        sum(value.size for value in known) * _SHARE_OF_WEIGHTS,
-        set[Value](),
-        dict[Value, Constant](),
-    )
+    room = sum(value.size for value in known) * _SHARE_OF_WEIGHTS
+    compared: set[Value] = set()
+    masks: dict[Value, Constant] = {}
     for node in graph.nodes:
         is_fixed = not dims.symbols((*node.attrs.values(), *(result.shape for result in node.results)))
         if node.kernel.folds and not node.regions and all(x in known for x in node.operands) and is_fixed:
