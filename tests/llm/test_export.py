@@ -224,6 +224,7 @@ def test_a_long_cache_is_read_only_as_far_as_it_is_filled(tmp_path):
             s for code, s in operators(folder / "model.tflite", "decode") if code == schema.BuiltinOperator.SOFTMAX
         ]
         assert [shape[-1] == 1009 for (shape,) in softmaxes] == [static, static]
+        assert all(code != schema.BuiltinOperator.PAD for code, _ in operators(folder / "model.tflite", "decode"))
 
 
 class Trap:

@@ -44,9 +44,14 @@ def matmul(a: Value, b: Value) -> Value:
     return _batch_matmul(with_rank(a, rank), with_rank(b, rank))
 
 
+def _needs_spare_place(size: dims.Dim) -> bool:
+    """Not a count plus one, such as the filled part of a cache, which padding would copy at every step."""
+    return dims.may_be_empty([size]) and not (size - 1).is_Symbol
+
+
 def _batch_matmul(a: Value, b: Value) -> Value:
     """XNNPACK fails on an empty matrix, so an axis that may be empty gets one more place, of zeros."""
-    rows, inner, columns = (int(dims.may_be_empty([size])) for size in (*a.shape[-2:], b.shape[-1]))
+    rows, inner, columns = (int(_needs_spare_place(size)) for size in (*a.shape[-2:], b.shape[-1]))
     if not (rows or inner or columns):
         return k.batch_matmul(a, b)
     product = k.batch_matmul(pad(a, [(0, rows), (0, inner)]), pad(b, [(0, inner), (0, columns)]))
