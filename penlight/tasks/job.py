@@ -29,7 +29,7 @@ from penlight.targets.runtimes import TITLES
 from penlight.targets.target import Target
 from penlight.tasks.folder import MODEL, TOKENIZER, write_manifest
 from penlight.tasks.host import Host
-from penlight.tasks.observing import observing
+from penlight.tasks.observing import choose_rotations, observing
 from penlight.tasks.referee import Check
 from penlight.tasks.task import Task
 from penlight.tasks.tokenizing.build import check_in_javascript, vocabulary_of
@@ -179,6 +179,11 @@ class Job:
             ) from error
         finally:
             self._tuned = None
+
+    def rotate_inputs(self) -> None:
+        """After the rehearsal, for a model that writes text: there one small error can change all that follows."""
+        if self._observed is not None and self.scheme == "dynamic_int8" and self.options.target.name != "gpu":
+            choose_rotations(self.parts, self._observed, self.scheme)
 
     def signature(
         self,

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from penlight.quantize.calibration.calibrate import PRODUCT_ELEMENTS, WIDEST_PRODUCTS
 from penlight.quantize.calibration.compensate import Moments
 from penlight.quantize.calibration.observed import Inputs, Observed
+from penlight.quantize.calibration.rotation import FOR_FOUR_BITS
+
+_GROUP_OF_HEAD, _GROUP_IN_EIGHT_BITS = 64, 16
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
@@ -60,3 +65,20 @@ def observing(model: nn.Module, with_products: bool = False) -> Iterator[Observe
         yield watcher.found
     for inputs, count in watcher.rows.items():
         inputs.loudness = (inputs.loudness / count) ** 0.25
+
+
+def choose_rotations(owner: nn.ModuleDict, observed: Observed, scheme: str) -> None:
+    """Rotating costs a prompt's every token some time. So in eight bits only those layers do that gain the most:
+    the head, which no prompt runs, and the last of each MLP, whose input is a product with rare, large values.
+    """
+    model: Any = owner["model"]
+    head = model.get_output_embeddings()
+    width = head.in_features if isinstance(head, nn.Linear) else math.inf
+    for path, layer in linear_layers(owner).items():
+        if (inputs := observed.get(path)) is None:
+            continue
+        narrows = len(inputs.loudness) > width
+        group = (
+            _GROUP_OF_HEAD if layer is head else FOR_FOUR_BITS if scheme == "int4" else _GROUP_IN_EIGHT_BITS * narrows
+        )
+        inputs.rotation = max(inputs.rotation, group if group and not len(inputs.loudness) % group else 0)

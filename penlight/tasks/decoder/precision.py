@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +13,11 @@ from transformers import DynamicCache, PreTrainedModel
 
 from penlight.quantize import Recipe
 from penlight.quantize.calibration.observed import Observed
-from penlight.quantize.calibration.rotation import FOR_FOUR_BITS
 from penlight.tasks.decoder import architecture
-from penlight.tasks.observing import linear_layers, observing
+from penlight.tasks.observing import choose_rotations, linear_layers, observing
 
 _GENERATED_TEXTS, _GENERATED_LENGTH, _SENSITIVITY_TEXTS = 28, 32, 3
 _SHARE_IN_EIGHT_BITS = 0.04
-_GROUP_OF_HEAD, _GROUP_IN_EIGHT_BITS = 64, 16
 
 
 def centre_head(model: PreTrainedModel, tokens: Sequence[int]) -> None:
@@ -58,7 +55,7 @@ def calibrate(
             for tokens in texts:
                 model(input_ids=torch.tensor([tokens]), use_cache=False)
     if rotates:
-        _choose_rotations(owner, observed, scheme)
+        choose_rotations(owner, observed, scheme)
     if scheme != "int4":
         return Recipe(scheme), observed
     # In four bits the embeddings and the head cost more accuracy than their bytes are worth.
@@ -66,22 +63,6 @@ def calibrate(
     precise = [path for path, module in owner.named_modules() if module in ends]
     precise += _most_sensitive(owner, texts, set(precise))
     return Recipe("int4", dict.fromkeys(precise, "dynamic_int8"), block_size=None), observed
-
-
-def _choose_rotations(owner: nn.ModuleDict, observed: Observed, scheme: str) -> None:
-    """Rotating costs a prompt's every token some time. So in eight bits only those layers do that gain the most:
-    the head, which no prompt runs, and the last of each MLP, whose input is a product with rare, large values.
-    """
-    model: Any = owner["model"]
-    head, width = model.get_output_embeddings(), model.get_input_embeddings().weight.shape[1]
-    for path, layer in linear_layers(owner).items():
-        if (inputs := observed.get(path)) is None:
-            continue
-        narrows = len(inputs.loudness) > width
-        group = (
-            _GROUP_OF_HEAD if layer is head else FOR_FOUR_BITS if scheme == "int4" else _GROUP_IN_EIGHT_BITS * narrows
-        )
-        inputs.rotation = max(inputs.rotation, group if group and not len(inputs.loudness) % group else 0)
 
 
 def _continued(model: PreTrainedModel, openings: Sequence[Sequence[int]]) -> list[list[int]]:

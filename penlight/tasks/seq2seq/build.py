@@ -69,6 +69,7 @@ class EncoderDecoder:
         """`prepare` makes the encoder's input of the one named `name`. With `longest`, its length varies up to that."""
         model, is_fixed = self._model, self._job.is_fixed
         layers.adopt(model)
+        self._job.rotate_inputs()
         if self._job.options.target.name == "gpu":
             keep_in_half(model)
 
