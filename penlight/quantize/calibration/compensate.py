@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from penlight.quantize.calibration.rotation import rotate
+from penlight.quantize.calibration.rotation import matrix, rotate
 
 _BATCH = 512
 _BLOCK = 32
@@ -52,7 +52,8 @@ class Moments:
         """As if the vectors had been rotated."""
         found = Moments(len(self.total), with_products=False)
         found.count, found.total, found.has_products = self.count, rotate(self.total, size), True
-        found._products = rotate(rotate(self.products(), size).T, size)
+        turned = matrix(size) @ rotate(self.products(), size).reshape(-1, size, len(self.total))
+        found._products = turned.reshape(len(self.total), -1)
         return found
 
     @property
@@ -84,24 +85,32 @@ def sample_patches(x: np.ndarray, window: Sequence[int], options: Any, chance: n
     return windows[places].reshape(len(places[0]), -1)
 
 
-def compensated(rows: np.ndarray, scales: np.ndarray, moments: Moments, limits: tuple[int, int]) -> np.ndarray:
-    """The weight on its grid, still as floats. `scales` has the shape of `rows`, or broadcasts to it."""
-    width, energy = rows.shape[1], moments.products().diagonal().astype(np.float64)
-    order = np.argsort(energy, kind="stable")  # the strongest inputs go first, while there is most room to make up
-    products = moments.products().take(order, 0).take(order, 1).astype(np.float64)
-    # Correlations that few samples suggest may be chance, so those count for less.
-    doubt = _DAMPING * (energy.mean() or 1) + energy[order] * width / (4 * max(moments.count, 1))
-    products[np.diag_indices(width)] += doubt
-    lower = np.linalg.cholesky(products)
-    spread = np.ascontiguousarray((lower / lower.diagonal()).T, np.float32)
+def _spread(moments: Moments, order: np.ndarray) -> np.ndarray:
+    """How much of each column's error goes to each of those before it, by Cholesky's factor of the products."""
+    import scipy.linalg  # NumPy's works in float64 on two copies
 
-    columns, steps = rows.T[order], np.broadcast_to(scales.astype(np.float32), rows.shape).T[order]
-    errors = np.zeros_like(columns)
-    for end in range(width, 0, -_BLOCK):
+    products = moments.products().take(order, 0).take(order, 1)
+    products /= products.diagonal().mean() or 1
+    # Correlations that few samples suggest may be chance, so those count for less.
+    doubt = _DAMPING + products.diagonal() * len(order) / (4 * max(moments.count, 1))
+    products[np.diag_indices(len(order))] += doubt
+    upper = scipy.linalg.cholesky(products.T, lower=True, overwrite_a=True, check_finite=False).T
+    return upper / upper.diagonal()[:, None]
+
+
+def compensated(rows: np.ndarray, scales: np.ndarray, moments: Moments, limits: tuple[int, int]) -> np.ndarray:
+    """The weight on its grid, still as floats. `scales` has the shape of `rows`, or one column."""
+    # The strongest inputs go first, while there is most room to make up.
+    order = np.argsort(moments.products().diagonal(), kind="stable")
+    spread, columns = _spread(moments, order), np.ascontiguousarray(rows.take(order, 1).T)
+    steps = np.ascontiguousarray((scales.take(order, 1) if scales.shape[1] > 1 else scales).T, np.float32)
+    steps, errors, (low, high) = np.broadcast_to(steps, columns.shape), np.zeros_like(columns), np.float32(limits)
+    for end in range(len(order), 0, -_BLOCK):
         first = max(end - _BLOCK, 0)
         wanted = columns[first:end] + spread[first:end, end:] @ errors[end:]
         for place in reversed(range(first, end)):
-            ideal = wanted[place - first] + spread[place, place + 1 : end] @ errors[place + 1 : end]
-            rounded = np.rint(ideal / steps[place]).clip(*limits) * steps[place]
+            ideal, step = wanted[place - first], steps[place]
+            ideal += spread[place, place + 1 : end].dot(errors[place + 1 : end])
+            rounded = np.minimum(np.maximum(np.rint(ideal / step), low), high) * step
             errors[place], columns[place] = columns[place] - rounded, rounded
-    return np.ascontiguousarray(columns[np.argsort(order)].T)
+    return np.ascontiguousarray(columns.take(np.argsort(order), 0).T)
