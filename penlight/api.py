@@ -7,6 +7,7 @@ from typing import Any
 
 from penlight.recipe import Recipe
 from penlight.runtime.edge_model import EdgeModel
+from penlight.support.memory import collecting_only_young
 from penlight.tf_integration import client
 
 
@@ -34,6 +35,7 @@ def convert(
         from penlight.sources.converting import convert_source
 
         return convert_source(os.fspath(module), sample_args, sample_kwargs, **named, **options)
-    from penlight.conversion.frontend import Converter
+    with collecting_only_young():
+        from penlight.conversion.frontend import Converter
 
     return Converter().convert(module, sample_args, sample_kwargs, **named, **options)

@@ -22,12 +22,13 @@ from tests.support import assert_close, check
 ROOT = Path(__file__).parent.parent
 
 SCRIPT = """
-import hashlib, logging, os, sys, warnings
+import gc, hashlib, logging, os, sys, warnings
 import torch
 import penlight
 
 def snapshot():
-    return dict(os.environ), list(logging.root.handlers), logging.root.level, torch.get_rng_state().tolist()
+    logs = list(logging.root.handlers), logging.root.level
+    return dict(os.environ), logs, gc.get_threshold(), torch.get_rng_state().tolist()
 
 torch.manual_seed(0)
 layer, x = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)

@@ -33,6 +33,7 @@ from penlight.runtime.measure import Tolerance
 from penlight.runtime.noise import has_draws
 from penlight.runtime.report import Parity
 from penlight.support.foreign import refuse_foreign
+from penlight.support.memory import collecting_only_young
 from penlight.support.names import unique
 
 
@@ -61,7 +62,8 @@ class TorchConversion(Conversion):
         self.models: list[Captured] = []
         self.programs: list[Program] = []
         self.verification: Verification | None = None
-        with TORCH_LOCK:  # a fork waits for lowering too, whose first imports its child could never finish
+        # A fork waits for lowering too, whose first imports its child could never finish.
+        with TORCH_LOCK, collecting_only_young():
             with self.stage("export"), self.timings.stage("export"):
                 for r in requests:
                     model = capture(r.module, r.sample_args, r.sample_kwargs, r.dynamic_shapes)
