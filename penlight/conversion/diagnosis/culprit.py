@@ -119,9 +119,7 @@ class _Diagnosis:
     def refusal(self, sources: Sequence[Source]) -> None:
         def script() -> str:
             for model in self.failure.models:
-                places = {node: traced.source(node) for node in _ops_of(model)}
-                # A refusal of the whole graph names an op without its operands' types.
-                by_source = {(op, s.line): node for node, s in places.items() for op in (s.op, f"{s.op_name}()")}
+                by_source = {((s := traced.source(node)).op, s.line): node for node in _ops_of(model)}
                 ops = {s.op_name: by_source[s.op, s.line] for s in sources if (s.op, s.line) in by_source}
                 if found := list(ops.values())[:_MOST_OPS]:
                     together = sorted(op for op in found if op.graph is found[0].graph)

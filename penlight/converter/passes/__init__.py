@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from penlight.converter.passes import (
     activations,
     algebra,
+    enlarging,
     fusion,
     limits,
     movement,
@@ -45,7 +46,7 @@ def legalizations(target: Target, for_speed: bool = False) -> Iterator[tuple[str
     fitting = fitting_for(target)
     yield from fitting.first
     if for_speed:
-        yield "trade size for time", functools.partial(rewrite, rules=volumes.RULES + winograd.RULES)
+        yield "trade size for time", functools.partial(rewrite, rules=volumes.RULES + winograd.RULES + enlarging.RULES)
     yield "suit delegates", functools.partial(rewrite, rules=delegates.RULES + fitting.early)
     yield "fit limits", functools.partial(limits.fit_limits, max_rank=target.max_rank)
     # Fitting ranks may have added broadcasts.

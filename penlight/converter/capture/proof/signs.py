@@ -96,4 +96,5 @@ def refuse_results_with_signs(model: Captured, signature: str) -> None:
     found = [_matter(model, inputs) for inputs in tried if inputs is samples or coverage.ends_on(model, inputs)]
     if any(found) or False not in found or coverage.unverified_sides(model, tried):
         advice = _ADVICE.format("depend on that" if any(found) else "may depend on that where no input has led")
-        raise UnsupportedOpsError([Problem(source_of(node, (), Source()), advice)], signature)
+        operands = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+        raise UnsupportedOpsError([Problem(source_of(node, operands, Source()), advice)], signature)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -62,37 +63,37 @@ class Draws:
         """For the draws of one float that layer drop and the like make, in eval mode too. Each gives a symbol."""
         thread = threading.get_ident()
 
-        def stand_in(original: Callable[..., object], takes_range: bool) -> Callable[..., object]:
-            def draw(*args: float, **kwargs: object) -> object:
+        def stand_in(original: Callable[..., object], draw: Callable[..., object]) -> Callable[..., object]:
+            def choose(*args: Any, **kwargs: object) -> object:
                 if threading.get_ident() != thread or id(getattr(original, "__self__", None)) in self._seeded:
                     return original(*args, **kwargs)
-                if kwargs or len(args) not in ((0, 2) if takes_range else (0,)):
-                    self._traced.refuse(_WHAT, _REMEDY)
-                low, high = args or (0, 1)
                 with self._traced.busy():
-                    share = torch.ops.penlight.drawn().item()
-                    torch._check(share >= 0)
-                    torch._check(share < 1)
-                    return low + (high - low) * share if (low, high) != (0, 1) else share
+                    drawn = NotImplemented if kwargs else draw(*args)
+                return self._traced.refuse(_WHAT, _REMEDY) if drawn is NotImplemented else drawn
 
-            return draw
-
-        def sure(original: Callable[..., object], outcomes: Callable[..., Sequence[object]]) -> Callable[..., object]:
-            def draw(*args: Any, **kwargs: object) -> object:
-                if threading.get_ident() != thread or id(getattr(original, "__self__", None)) in self._seeded:
-                    return original(*args, **kwargs)
-                with self._traced.busy(), contextlib.suppress(TypeError, ValueError):
-                    if not kwargs and len(possible := outcomes(*args)) == 1:
-                        return possible[0]
-                self._traced.refuse(_WHAT, _REMEDY)
-
-            return draw
+            return choose
 
         for module, name, outcomes in _OUTCOMES:
-            yield vars(module), name, sure(getattr(module, name), outcomes)
+            yield vars(module), name, stand_in(getattr(module, name), functools.partial(_only_outcome, outcomes))
         for module, names in ((random, ("random", "uniform")), (np.random, ("random", "rand", "uniform"))):
             for name in names:
-                yield vars(module), name, stand_in(getattr(module, name), name == "uniform")
+                yield vars(module), name, stand_in(getattr(module, name), functools.partial(_symbol, name == "uniform"))
+
+
+def _only_outcome(outcomes: Callable[..., Sequence[object]], *args: Any) -> object:
+    with contextlib.suppress(TypeError, ValueError):
+        if len(possible := outcomes(*args)) == 1:
+            return possible[0]
+    return NotImplemented
+
+
+def _symbol(takes_range: bool, *args: float) -> object:
+    if len(args) not in ((0, 2) if takes_range else (0,)):
+        return NotImplemented
+    (low, high), share = args or (0, 1), torch.ops.penlight.drawn().item()
+    torch._check(share >= 0)
+    torch._check(share < 1)
+    return low + (high - low) * share if (low, high) != (0, 1) else share
 
 
 def refuse_used_draws(body: fx.GraphModule) -> None:
