@@ -12,7 +12,7 @@ suite-pythons-1 suite-pythons-2 suite-torches test-newest: $(VENV)/installed
 # Windows' Python and wheels, under Wine.
 SHARDS += windows
 WINDOWS_TESTS := tests/test_smoke.py tests/runtime tests/cli/test_commands.py tests/converter/test_proofs.py \
-	tests/tasks/folders/test_audio.py
+	tests/data/test_audio.py
 
 .venv-windows/python: $(VENV)/installed
 	scripts/windows_python.sh .venv-windows $(BIN)/uv

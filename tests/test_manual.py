@@ -41,14 +41,16 @@ def test_a_pages_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def commands(page):
-    blocks = "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)).replace("\\\n", "")
-    return [shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("penlight ")]
+def commands(page, fences="sh"):
+    """A block fenced as `console` needs the reader's own files or a large model, and is only parsed."""
+    blocks = re.findall(rf"^```(?:{fences})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("penlight ")]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_a_pages_commands_parse(page):
-    assert all(build_parser().parse_args(words).run for words in commands(page))
+    assert all(build_parser().parse_args(words).run for words in commands(page, "sh|console"))
 
 
 @pytest.mark.full(shard="apps")
