@@ -104,7 +104,7 @@ def compensated(rows: np.ndarray, scales: np.ndarray, moments: Moments, limits: 
     order = np.argsort(moments.products().diagonal(), kind="stable")
     spread, columns = _spread(moments, order), np.ascontiguousarray(rows.take(order, 1).T)
     steps = np.ascontiguousarray((scales.take(order, 1) if scales.shape[1] > 1 else scales).T, np.float32)
-    steps, errors, (low, high) = np.broadcast_to(steps, columns.shape), np.zeros_like(columns), np.float32(limits)
+    steps, errors, (low, high) = np.broadcast_to(steps, columns.shape), np.zeros_like(columns), limits
     for end in range(len(order), 0, -_BLOCK):
         first = max(end - _BLOCK, 0)
         wanted = columns[first:end] + spread[first:end, end:] @ errors[end:]
