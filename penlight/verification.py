@@ -25,9 +25,10 @@ from penlight.data.task_settings import UNCHANGED, TaskSettings
 from penlight.errors import UsageError
 from penlight.inspection import calls
 from penlight.quantize.measuring.matching import matching_for
+from penlight.recipe import DEFAULT_MIN_COSINE
 from penlight.runtime.edge_model import load
 from penlight.runtime.interface import TensorInfo
-from penlight.runtime.measure import Tolerance, distances, measure
+from penlight.runtime.measure import Tolerance, cosine, distances, measure
 from penlight.runtime.noise import Noise, has_draws
 from penlight.runtime.report import Difference
 from penlight.runtime.storage import Storage
@@ -133,11 +134,11 @@ def _compare(
     found = measure(expected, actual, tolerance, spread, expected_from="PyTorch", actual_from="LiteRT", **labels)
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype) or not found.compared:
         return found, None
-    cosine = calls.cosine(expected, actual)
+    reached = cosine(expected, actual)
     if least_cosine is not None:
-        problem = None if cosine >= least_cosine else f"the cosine is below {least_cosine}"
+        problem = None if reached >= least_cosine else f"the cosine is below {least_cosine}"
         found = dataclasses.replace(found, problem=problem)
-    return found, cosine
+    return found, reached
 
 
 @import_path_restored()
@@ -187,7 +188,7 @@ def verify(
         expected = [_run_pytorch(source, noise) for _ in range(count)]
     tolerance = tolerance_of(source.float_types(), ROUNDING if on == "gpu" and rtol is None else rtol, atol)
     if min_cosine is None and opened.quantized and rtol is None and atol is None:
-        min_cosine = 0.99
+        min_cosine = DEFAULT_MIN_COSINE
     outputs = _paired(list(expected[0]), interface.outputs[: len([*interface.result.paths()])], "outputs")
 
     def compared(spreads: Sequence[np.ndarray | None]) -> list[tuple[Difference, float | None]]:

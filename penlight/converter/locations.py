@@ -161,3 +161,8 @@ def source_of(node: torch.fx.Node, arguments: Any, around: Source) -> Source:
     if not file:
         file, line, code = around.file, around.line, around.code
     return Source(describe_call(node.target, arguments), modules or around.modules, file, line, code)
+
+
+def traced_source(node: torch.fx.Node) -> Source:
+    """With the types and sizes that its operands had while tracing."""
+    return source_of(node, torch.fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val")), Source())

@@ -156,13 +156,3 @@ def outputs_of(
 ) -> list[calls.Arrays]:
     """Of calls in a row. Quantized outputs come as floats."""
     return apart(_outputs, signature.path, signature.interface.name, inputs, threads, runtime, noise)
-
-
-def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
-    """For integers, the share of equal values."""
-    if expected.dtype.kind != "f":
-        return float((expected == actual).mean()) if expected.size else 1.0
-    finite = np.abs(expected) < 1e30
-    a, b = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-    norms = np.linalg.norm(a) * np.linalg.norm(b)
-    return float(a @ b / norms) if norms else float(np.array_equal(a, b))

@@ -17,6 +17,7 @@ from penlight.errors import UsageError
 from penlight.inspection import calls
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import load
+from penlight.runtime.measure import cosine
 from penlight.runtime.timing import timed_rounds
 from penlight.support import progress
 
@@ -89,7 +90,7 @@ def _difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> di
     found = {
         "max_error": float(errors.max(initial=0)),
         "mean_error": float(errors.mean()) if errors.size else 0.0,
-        "cosine": float(np.mean([calls.cosine(a, b) for a, b in zip(first, second, strict=True)])),
+        "cosine": float(np.mean([cosine(a, b) for a, b in zip(first, second, strict=True)])),
     }
     if all(a.dtype.kind == "f" and a.ndim == 2 and a.shape[1] > 1 and a.size for a in first):
         found["top1_agreement"] = float(np.concatenate([a.argmax(1) == b.argmax(1) for a, b in pairs]).mean())

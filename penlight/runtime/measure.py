@@ -106,3 +106,13 @@ def measure(
     if error <= allowed and (column := _wrong_column(sizes, errors, tolerance)):
         return result(column[0], magnitude, column[1], f"values differ at {column[2]}, by its own scale")
     return result(error, magnitude, allowed, None if error <= allowed else "values differ")
+
+
+def cosine(expected: np.ndarray, actual: np.ndarray) -> float:
+    """For integers, the share of equal values."""
+    if expected.dtype.kind != "f":
+        return float((expected == actual).mean()) if expected.size else 1.0
+    finite = np.abs(expected) < _HUGE
+    a, b = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    norms = np.linalg.norm(a) * np.linalg.norm(b)
+    return float(a @ b / norms) if norms else float(np.array_equal(a, b))

@@ -115,6 +115,7 @@ TARGET = Target(
     stores=_stores,
     takes_integers=lambda name, bits: name != "TOPK_V2",
     folds_scales=False,  # the classic delegate lacks that version of the op
+    rotates_inputs=False,
     obstacles=gpu_obstacles,
     adapt=spell_out_transposes,
     check=check_in_float16,

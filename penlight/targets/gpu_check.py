@@ -5,12 +5,14 @@ from __future__ import annotations
 import warnings
 
 from penlight.errors import ExecutionError, ParityError, Problem, UnsupportedOpsError
+from penlight.recipe import DEFAULT_MIN_COSINE
 from penlight.runtime.report import Parity
 from penlight.targets.accelerator import NoGpuError
 from penlight.targets.overflow import HALF_MAX, first_overflow
 from penlight.targets.runtimes import TITLES
 from penlight.targets.trial import ROUNDING, TargetRun, moved_integers, summary
 
+_RANKING = {"TOPK_V2", "ARG_MAX", "ARG_MIN"}
 _IN_FLOAT32 = 'convert with target="gpu-float32" and have the app ask for float32, as docs/gpu.md shows'
 
 
@@ -39,6 +41,11 @@ def _run(trial: TargetRun, runtime: str) -> Parity | None:
     return parity
 
 
+def _is_lost(trial: TargetRun) -> bool:
+    """A quantized file's floor holds for float16 too. Where values are ranked, a near-tie may change whole rows."""
+    return _RANKING.isdisjoint(trial.edge.report.op_counts) and trial.lowest_cosine("gpu") < DEFAULT_MIN_COSINE
+
+
 def check_in_float32(trial: TargetRun) -> None:
     if (parity := _run(trial, "gpu-float32")) is not None and not parity:
         raise ParityError(
@@ -58,7 +65,7 @@ def check_in_float16(trial: TargetRun) -> None:
     if parity is None:
         return
     check_in_float32(trial)
-    if parity.max_error == float("inf"):
+    if parity.max_error == float("inf") or _is_lost(trial):
         raise ParityError(
             f"The file is right on the GPU in float32, but not in float16.\n\n{parity}\n\nTo mend it, {_IN_FLOAT32}."
         )

@@ -57,6 +57,8 @@ class Target:
     """For a layer and the width of its activations."""
     folds_scales: bool = True
     """Whether a linear layer on floats takes a scale for each channel. If not, they are a product after it."""
+    rotates_inputs: bool = True
+    """Whether an exported folder's quantized layers may rotate their inputs, which pays where those are rounded."""
     hybrid: bool = True
     """Whether it has kernels with integer weights and float activations."""
     takes_integers: Callable[[str, int], bool] = lambda operator, bits: True

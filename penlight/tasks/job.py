@@ -182,7 +182,7 @@ class Job:
 
     def rotate_inputs(self) -> None:
         """After the rehearsal, for a model that writes text: there one small error can change all that follows."""
-        if self._observed is not None and self.scheme == "dynamic_int8" and self.options.target.name != "gpu":
+        if self._observed is not None and self.scheme == "dynamic_int8" and self.options.target.rotates_inputs:
             choose_rotations(self.parts, self._observed, self.scheme)
 
     def signature(

@@ -122,6 +122,19 @@ def test_an_activation_beyond_float16_is_named_with_the_remedy(bench):
 
 
 @pytest.mark.slow
+def test_an_answer_that_float16_rounds_away_is_refused_with_the_remedy(bench):
+    def forward(x, y):
+        return x.relu() - y.relu()
+
+    x = 1000 + torch.randn(4, 8)
+    samples = x, x + torch.randn(4, 8) / 10
+
+    with pytest.raises(penlight.ParityError, match=r'(?s)not in float16.*target="gpu-float32"'):
+        penlight.convert(forward, samples, target="gpu")
+    assert penlight.convert(forward, samples, target="gpu-float32").report.checked_on
+
+
+@pytest.mark.slow
 def test_without_a_gpu_the_report_says_so(monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", "")
     monkeypatch.setenv("VK_LOADER_DRIVERS_DISABLE", "*")

@@ -15,7 +15,7 @@ from penlight.conversion.diagnosis.pieces import tuple_of
 from penlight.conversion.parity.eager import as_array
 from penlight.converter.capture import Captured, Weight
 from penlight.converter.ir.constants import storage_key
-from penlight.converter.locations import source_of
+from penlight.converter.locations import traced_source
 from penlight.converter.lower import Program, lower_captured
 from penlight.converter.options import Options
 from penlight.converter.translation.bodies import with_graph
@@ -32,8 +32,7 @@ def producer(node: fx.Node) -> fx.Node:
 
 
 def source(node: fx.Node) -> Source:
-    node = producer(node)
-    return source_of(node, fx.node.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val")), Source())
+    return traced_source(producer(node))
 
 
 def ancestors(nodes: Iterable[fx.Node]) -> list[fx.Node]:

@@ -15,10 +15,10 @@ from penlight.conversion.parity import eager
 from penlight.conversion.parity.instability import InOtherPrecision
 from penlight.converter.capture import Captured, Weight
 from penlight.converter.capture.paths import coverage
-from penlight.converter.locations import source_of
+from penlight.converter.locations import traced_source
 from penlight.converter.options import Options
 from penlight.converter.translation.doubles import is_double, is_rounded
-from penlight.errors import ExecutionError, InputError, Problem, Source, UnsupportedOpsError
+from penlight.errors import ExecutionError, InputError, Problem, UnsupportedOpsError
 from penlight.runtime import calls
 from penlight.runtime.edge_model import EdgeModel
 from penlight.runtime.measure import Tolerance, distances
@@ -156,8 +156,7 @@ def _refusal(model: Captured, label: str, output: str, gap: float, options: Opti
             f"The model computes in float64 from here on, which {options.target.title} lacks. {effect} Convert for "
             "the CPU without min_runtime, or write these steps so that they need no more than float32."
         )
-    operands = fx.node.map_arg((step.args, step.kwargs), lambda node: node.meta.get("val"))
-    return Problem(source_of(step, operands, Source()), advice)
+    return Problem(traced_source(step), advice)
 
 
 def check(

@@ -19,6 +19,7 @@ from penlight.quantize.calibration.observed import Observed
 from penlight.runtime.edge_model import EdgeModel
 from penlight.support import progress
 from penlight.support.memory import release_memory
+from penlight.targets.target import Target
 from penlight.tasks.decoder import architecture, eight_bits, lengths, precision
 from penlight.tasks.decoder.cache import names_of
 from penlight.tasks.decoder.decoder import Decoder
@@ -53,7 +54,7 @@ class DecoderPlan:
     quantize: str | None
     calibration: Sequence[str] | None
     static: bool
-    target: str = "cpu"
+    target: Target
     eight_bits: bool = False
     """Of the cache."""
 
@@ -72,7 +73,7 @@ class DecoderPlan:
         if options.int8_cache and (job.is_fixed or job.scheme is None):
             raise UsageError("A cache of 8 bits is for a quantized file and the target cpu. Leave out int8_cache.")
         is_static = options.static or job.is_fixed
-        return cls(cache, chunks, job.scheme, texts, is_static, job.options.target.name, options.int8_cache)
+        return cls(cache, chunks, job.scheme, texts, is_static, job.options.target, options.int8_cache)
 
 
 def decoding_for_chat(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: ChatFormat) -> Decoding:
@@ -102,9 +103,8 @@ class Built:
         if plan.quantize:
             progress.announce("Calibrating")
             precision.centre_head(model, tokens)
-            quantization = precision.calibrate(
-                model, plan.quantize, *_texts(model, tokenizer, chat, plan), not takes_embeddings, plan.target != "gpu"
-            )
+            texts, rotates = _texts(model, tokenizer, chat, plan), plan.target.rotates_inputs
+            quantization = precision.calibrate(model, plan.quantize, *texts, not takes_embeddings, rotates)
             release_memory()
         decoder = Decoder(model, takes_embeddings, trims=not plan.static)
         if not plan.static:
@@ -134,7 +134,7 @@ class Built:
         )
         self._placeholder = lengths.placeholder_above(max(longest, plan.cache_length), sizes)
         self._resizable: lengths.Resizable | None = None
-        if plan.target == "cpu" and not decoder.own_attention:  # which may do anything with the length
+        if plan.target.name == "cpu" and not decoder.own_attention:  # which may do anything with the length
             # A short stand-in keeps the samples small.
             traced = min(
                 lengths.placeholder_above(max(*plan.prefill_lengths, *decoder.rings, 512), sizes), self._placeholder
@@ -157,7 +157,7 @@ class Built:
             samples = (*decoder.inputs([], 0, count, length), *cached, *decoder.adapter_samples)
             converter.signature(name, step, samples, input_names=inputs, output_names=outputs)
         try:  # not verified here, since the folder is checked as a whole
-            edge = converter.convert(verify=False, quantize=recipe, calibration=observed, target=self.plan.target)
+            edge = converter.convert(verify=False, quantize=recipe, calibration=observed, target=self.plan.target.name)
         except CaptureError as error:
             raise architecture.refusal(decoder.model.config, "it cannot be traced", details=str(error)) from error
         return eight_bits.with_quantized_cache(edge) if self.plan.eight_bits else edge

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from penlight.converter.capture.paths import coverage
 from penlight.converter.capture.program import Captured
 from penlight.converter.capture.proof.forced import SameNoise, differ, scripts
-from penlight.converter.locations import source_of
-from penlight.errors import Problem, Source, UnsupportedOpsError
+from penlight.converter.locations import traced_source
+from penlight.errors import Problem, UnsupportedOpsError
 
 aten = torch.ops.aten
 
@@ -96,5 +96,4 @@ def refuse_results_with_signs(model: Captured, signature: str) -> None:
     found = [_matter(model, inputs) for inputs in tried if inputs is samples or coverage.ends_on(model, inputs)]
     if any(found) or False not in found or coverage.unverified_sides(model, tried):
         advice = _ADVICE.format("depend on that" if any(found) else "may depend on that where no input has led")
-        operands = fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
-        raise UnsupportedOpsError([Problem(source_of(node, operands, Source()), advice)], signature)
+        raise UnsupportedOpsError([Problem(traced_source(node), advice)], signature)
