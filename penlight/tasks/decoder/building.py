@@ -103,8 +103,8 @@ class Built:
         if plan.quantize:
             progress.announce("Calibrating")
             precision.centre_head(model, tokens)
-            texts, rotates = _texts(model, tokenizer, chat, plan), plan.target.rotates_inputs
-            quantization = precision.calibrate(model, plan.quantize, *texts, not takes_embeddings, rotates)
+            seen, rotates = _texts(model, tokenizer, chat, plan), plan.target.rotates_inputs
+            quantization = precision.calibrate(model, plan.quantize, *seen, not takes_embeddings, rotates)
             release_memory()
         decoder = Decoder(model, takes_embeddings, trims=not plan.static)
         if not plan.static:
