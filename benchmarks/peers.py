@@ -12,5 +12,5 @@ def peer_python(name: str, *requirements: str) -> Path:
     python = ROOT / f".venv-{name}" / "bin" / "python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
     return python
