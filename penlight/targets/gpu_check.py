@@ -8,11 +8,11 @@ from penlight.errors import ExecutionError, ParityError, Problem, UnsupportedOps
 from penlight.recipe import DEFAULT_MIN_COSINE
 from penlight.runtime.report import Parity
 from penlight.targets.accelerator import NoGpuError
+from penlight.targets.half_loss import lowest_cosine
 from penlight.targets.overflow import HALF_MAX, first_overflow
 from penlight.targets.runtimes import TITLES
 from penlight.targets.trial import ROUNDING, TargetRun, moved_integers, summary
 
-_RANKING = {"TOPK_V2", "ARG_MAX", "ARG_MIN"}
 _IN_FLOAT32 = 'convert with target="gpu-float32" and have the app ask for float32, as docs/gpu.md shows'
 
 
@@ -41,9 +41,17 @@ def _run(trial: TargetRun, runtime: str) -> Parity | None:
     return parity
 
 
-def _is_lost(trial: TargetRun) -> bool:
-    """A quantized file's floor holds for float16 too. Where values are ranked, a near-tie may change whole rows."""
-    return _RANKING.isdisjoint(trial.edge.report.op_counts) and trial.lowest_cosine("gpu") < DEFAULT_MIN_COSINE
+def _refuse_loss(trial: TargetRun, parity: Parity) -> None:
+    """Of a file that is right in float32. A quantized file's floor holds for float16 too."""
+    if parity.max_error == float("inf"):
+        cause = str(parity)
+    elif (cosine := lowest_cosine(trial.edge, trial.inputs)) >= DEFAULT_MIN_COSINE:
+        return
+    else:
+        cause = f"An output, or what one is chosen by, has a cosine of {cosine:.3f} to the CPU's."
+    raise ParityError(
+        f"The file is right on the GPU in float32, but not in float16.\n\n{cause}\n\nTo mend it, {_IN_FLOAT32}."
+    )
 
 
 def check_in_float32(trial: TargetRun) -> None:
@@ -59,16 +67,14 @@ def check_in_float16(trial: TargetRun) -> None:
     if parity := _run(trial, "gpu"):
         if moved_integers(parity):  # in float32 nothing excuses that
             check_in_float32(trial)
+            _refuse_loss(trial, parity)
         return
     if problem := _overflow(trial):
         raise UnsupportedOpsError([problem], trial.edge.signatures[0])
     if parity is None:
         return
     check_in_float32(trial)
-    if parity.max_error == float("inf") or _is_lost(trial):
-        raise ParityError(
-            f"The file is right on the GPU in float32, but not in float16.\n\n{parity}\n\nTo mend it, {_IN_FLOAT32}."
-        )
+    _refuse_loss(trial, parity)
     report.checked_on[TITLES["gpu"]] = f"NOT within {ROUNDING:.0%}, but {summary(parity)}"
     warnings.warn(
         f"On the GPU in float16, the file is off by {parity.relative_error:.1%} of its output's magnitude. "

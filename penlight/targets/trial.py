@@ -15,7 +15,7 @@ from penlight.flatbuffer.reader import read_model
 from penlight.runtime import calls
 from penlight.runtime.calls import Arrays
 from penlight.runtime.edge_model import EdgeModel
-from penlight.runtime.measure import Tolerance, cosine, measure
+from penlight.runtime.measure import Tolerance, measure
 from penlight.runtime.report import Difference, Parity
 from penlight.targets import runtimes
 from penlight.targets.obstacle import Obstacle
@@ -95,16 +95,6 @@ class TargetRun:
         """Raises ExecutionError if the runtime does not run the file."""
         with runtimes.isolated(self.edge, runtime) as there:
             return Parity(tuple(self._differences(there, runtime, rounds=half or self.quantized)))
-
-    def lowest_cosine(self, runtime: str) -> float:
-        """Of the float outputs there, to the same file's on the CPU."""
-        here, found = runtimes.on_runtime(self.edge, "cpu"), [1.0]
-        with runtimes.isolated(self.edge, runtime) as there:
-            for signature, inputs in self.inputs.items():
-                expected, actual = answers(here, signature, inputs), answers(there, signature, inputs)
-                names = (info.name for info in self.edge.executable.interface(signature).outputs if not info.random)
-                found += [cosine(expected[name], actual[name]) for name in names if expected[name].dtype.kind == "f"]
-        return min(found)
 
     def record(self, runtime: str, parity: Parity) -> None:
         self.edge.report.checked_on[runtimes.TITLES[runtime]] = summary(parity)

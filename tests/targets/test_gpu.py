@@ -121,17 +121,44 @@ def test_an_activation_beyond_float16_is_named_with_the_remedy(bench):
         penlight.convert(model, x, target="gpu")
 
 
-@pytest.mark.slow
-def test_an_answer_that_float16_rounds_away_is_refused_with_the_remedy(bench):
-    def forward(x, y):
-        return x.relu() - y.relu()
+def _best_rows(scores, rows):
+    return rows[scores.topk(4).indices]
 
-    x = 1000 + torch.randn(4, 8)
-    samples = x, x + torch.randn(4, 8) / 10
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "head",
+    [
+        pytest.param(lambda lost, y: lost, id="output"),
+        pytest.param(lambda lost, y: (lost, y.argmax(1)), id="beside_an_argmax"),
+        pytest.param(lambda lost, y: lost.argmax(1), id="under_an_argmax"),
+        pytest.param(lambda lost, y: lost > 0, id="under_a_threshold"),
+        pytest.param(lambda lost, y: _best_rows(lost[:, 0], y.sin()), id="scores_of_rows"),
+        pytest.param(lambda lost, y: _best_rows(y[:, 0] + 9000, lost), id="rows_of_tied_scores"),
+    ],
+)
+def test_an_answer_that_float16_rounds_away_is_refused_with_the_remedy(bench, head):
+    def forward(x, y, other):
+        return head(x.relu() - y.relu(), other)
+
+    x = 1000 + torch.randn(16, 8)
+    samples = x, x + torch.randn(16, 8) / 10, torch.randn(16, 8)
 
     with pytest.raises(penlight.ParityError, match=r'(?s)not in float16.*target="gpu-float32"'):
         penlight.convert(forward, samples, target="gpu")
     assert penlight.convert(forward, samples, target="gpu-float32").report.checked_on
+
+
+@pytest.mark.slow
+def test_a_near_tie_that_float16_breaks_another_way_is_no_loss(bench):
+    def forward(scores, rows):
+        return _best_rows(scores.relu(), rows.tanh()), scores.relu().argmax()
+
+    samples = 1 + torch.arange(16) / 1e5, torch.randn(16, 8)
+
+    with pytest.warns(UserWarning, match="On the GPU in float16"):
+        edge = penlight.convert(forward, samples, target="gpu")
+    assert "rounding changes integers" in edge.report.checked_on["the GPU accelerator, in float16"]
 
 
 @pytest.mark.slow
