@@ -6,7 +6,7 @@ the file also gives out each choice and the values that it was made from, and th
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -22,6 +22,8 @@ from penlight.runtime.storage import Storage
 from penlight.targets import runtimes
 
 _RANKING = ("TOPK_V2", "ARG_MAX", "ARG_MIN")
+_FILLER = 1e4
+"""Scores are padded and masked with values beyond this, which would drown the others in a cosine."""
 
 
 class _Signature:
@@ -36,9 +38,9 @@ class _Signature:
         offered = {int(x) for op in graph.operators if chosen.intersection(op.outputs) for x in op.inputs} - chosen
         scores = {int(op.inputs[0]) for op in rankings} | self._behind_integers()
         hidden = self.choices | set(filter(self._is_real, (offered | scores) & computed))
-        added = sorted(hidden - set(graph.outputs))
-        graph.outputs = [*graph.outputs, *added]
-        entry.outputs += [schema.TensorMapT(b"tensor %d" % x, x) for x in added]
+        self.added = sorted(hidden - set(graph.outputs))
+        graph.outputs = [*graph.outputs, *self.added]
+        entry.outputs += [schema.TensorMapT(b"tensor %d" % x, x) for x in self.added]
         self.tensors = {text(end.name): end.tensorIndex for end in entry.outputs}
 
     def _is_real(self, index: int) -> bool:
@@ -60,27 +62,32 @@ class _Signature:
                 found.update(int(x) for x in op.inputs if x >= 0)
         return found
 
-    def cosines(self, expected: Arrays, actual: Arrays) -> Iterator[float]:
-        """Of the real numbers that follow from no choice on which the two runs differ."""
-        differing = (x for name, x in self.tensors.items() if not np.array_equal(expected[name], actual[name]))
-        excused = self._made_from(self.choices.intersection(differing))
-        for name, index in self.tensors.items():
-            if self._is_real(index) and index not in excused:
-                tensor = self.graph.tensors[index]
-                zero = tensor.quantization.zeroPoint[0] if is_quantized(tensor) else 0
-                yield cosine(*(run[name].astype(np.float32) - zero for run in (expected, actual)))
+    def _cosine(self, index: int, expected: np.ndarray, actual: np.ndarray) -> float:
+        if is_quantized(tensor := self.graph.tensors[index]):
+            expected, actual = (x.astype(np.float32) - tensor.quantization.zeroPoint[0] for x in (expected, actual))
+        if index in self.added:
+            is_filler = (np.abs(expected) >= _FILLER) & np.isclose(actual, expected, rtol=1e-2)
+            expected, actual = expected[~is_filler], actual[~is_filler]
+        return float(np.nan_to_num(cosine(expected, actual)))
+
+    def lowest_cosine(self, expected: Arrays, actual: Arrays) -> float:
+        """Of the outputs or, if that is higher, of the real numbers that follow from no differing choice."""
+        pairs = {index: (expected[name], actual[name]) for name, index in self.tensors.items()}
+        cosines = {index: self._cosine(index, *pair) for index, pair in pairs.items()}
+        excused = self._made_from(x for x in self.choices if not np.array_equal(*pairs[x]))
+        outputs = [cosines[x] for x in cosines if x not in self.added]
+        causes = [cosines[x] for x in cosines if self._is_real(x) and x not in excused]
+        return max(min(outputs), min(causes, default=1.0))
 
 
 def lowest_cosine(edge: EdgeModel, inputs: Mapping[str, Arrays]) -> float:
-    """Between the GPU in float16 and the CPU, for `inputs` by signature. NaN if the GPU's values are not finite."""
-    model, found = read_model(edge.executable.storage.content), [1.0]
+    """Between the GPU in float16 and the CPU, for `inputs` by signature."""
+    model, found = read_model(edge.executable.storage.content), []
     signatures = {text(entry.signatureKey): _Signature(model, entry) for entry in model.signatureDefs}
     here = EdgeModel(Storage.of_model(model), edge.executable.interfaces)
     with runtimes.isolated(here, "gpu") as there:
         for name, given in inputs.items():
-            interface = edge.executable.interface(name)
-            expected, actual = (
-                x.executable.run(interface, calls.check_inputs(interface, given)) for x in (here, there)
-            )
-            found += signatures[name].cosines(expected, actual)
-    return float(np.min(found))
+            arrays = calls.check_inputs(interface := edge.executable.interface(name), given)
+            expected, actual = (side.executable.run(interface, arrays) for side in (here, there))
+            found.append(signatures[name].lowest_cosine(expected, actual))
+    return min(found)

@@ -134,6 +134,7 @@ def _best_rows(scores, rows):
         pytest.param(lambda lost, y: lost.argmax(1), id="under_an_argmax"),
         pytest.param(lambda lost, y: lost > 0, id="under_a_threshold"),
         pytest.param(lambda lost, y: _best_rows(lost[:, 0], y.sin()), id="scores_of_rows"),
+        pytest.param(lambda lost, y: _best_rows(lost[:15, 0], y.sin()), id="padded_scores"),
         pytest.param(lambda lost, y: _best_rows(y[:, 0] + 9000, lost), id="rows_of_tied_scores"),
     ],
 )

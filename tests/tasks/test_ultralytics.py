@@ -105,7 +105,21 @@ def test_it_runs_whole_on_the_gpu(name, options, photo):
     edge = penlight.convert_task(path, trust_remote_code=True, target="gpu-float32", sample=photo, **options)
 
     assert "TOPK_V2" in edge.report.op_counts and any("GPU" in place for place in edge.report.checked_on)
+
+
+@pytest.mark.parametrize(("name", "options"), [("yolo26n", {"nms_iou": 1}), ("yolov8n-seg", {})])
+def test_a_yolo_runs_in_float16(name, options, photo):
+    path = yolos.lively(f"{name}.yaml", "best.pt", photo)
+
     assert "GPU" in str(penlight.convert_task(path, trust_remote_code=True, target="gpu", **options).report.checked_on)
+
+
+def test_an_rt_detr_that_finds_other_objects_in_float16_is_refused(photo):
+    """With these weights, PyTorch's own half precision takes the encoder's features to a cosine of 0.95."""
+    path = yolos.lively("rtdetr-l.yaml", "best.pt", photo)
+
+    with pytest.raises(penlight.ParityError, match="not in float16"):
+        penlight.convert_task(path, trust_remote_code=True, target="gpu")
 
 
 def test_a_checkpoint_is_loaded_only_on_trust_and_the_process_stays_as_it_was(cli, photo):
